@@ -1,0 +1,1 @@
+"""Huawei Ascend's PyTorch stack, with no Ascend card."""

@@ -1,0 +1,1 @@
+"""Chip profiles, and the rules that the card enforces."""

@@ -1,0 +1,1 @@
+"""The packages that Ascend programs import."""

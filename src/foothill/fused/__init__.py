@@ -1,0 +1,1 @@
+"""The card's fused operators, as torch compositions."""

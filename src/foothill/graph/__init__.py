@@ -1,0 +1,1 @@
+"""From an FX graph to a tape of fused kernels."""

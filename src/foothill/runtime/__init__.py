@@ -1,0 +1,1 @@
+"""The native glue: allocator, boxed kernel, plan cache and tape replay."""

@@ -1,0 +1,167 @@
+"""A tape as data: a flat list of native calls over slots of memory.
+
+Eager plans, compiled graphs, captured graphs and pypto kernels are all built with `TapeBuilder`. Nothing here
+touches memory; `replay` hands a finished tape to the glue.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch._prims_common import make_contiguous_strides_for
+
+
+class SlotKind(enum.Enum):
+    INPUT = enum.auto()  # starts at the data pointer of a tensor that each replay is given
+    CONSTANT = enum.auto()  # starts at the data pointer of a tensor that the tape keeps alive
+    FRESH = enum.auto()  # in the arena, unless an output views it: then each replay allocates it
+    RESULT = enum.auto()  # starts at the data pointer of a tensor that an ATen call returns
+    DERIVED = enum.auto()  # filled by a `Derive` step
+
+
+@dataclass(eq=False)
+class Slot:
+    """A block of memory whose address is known only at replay."""
+
+    kind: SlotKind
+    nbytes: int = 0  # of a FRESH or DERIVED slot
+    tensor: torch.Tensor | None = None  # of a CONSTANT slot
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided tensor in a slot. Strides and offset count elements."""
+
+    slot: Slot
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_contiguous(self) -> bool:
+        dense = make_contiguous_strides_for(self.shape)
+        return all(size == 1 or got == want for size, got, want in zip(self.shape, self.strides, dense, strict=True))
+
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
+        """Another view of the slot, which starts `skip` elements after this one."""
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
+
+    def permute(self, order: Sequence[int]) -> View:
+        return self.as_strided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def expand(self, shape: Sequence[int]) -> View:
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.as_strided(shape, [0] * (len(shape) - self.ndim) + kept)
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """Run tasks 0 to `tasks` of a generated kernel on torch's thread pool.
+
+    `entry` is the address of `void (const int64_t *words, int64_t begin, int64_t end, void *scratch)`. Each argument
+    is one word: a view's address, an int64 or a float64. Thread t first takes the t-th run of `chunk` tasks, then
+    whichever run is next. `scratch` is private to the thread and aligned to 64 bytes.
+    """
+
+    name: str
+    entry: int
+    args: tuple[View | int | float, ...]
+    written: tuple[View, ...]
+    tasks: int
+    chunk: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    """Call a torch operator. Views stand for its tensor arguments, also inside lists.
+
+    `results` has one entry for each tensor that the operator returns, lists flattened. An entry is None where the
+    result is not wanted, or is an argument that was written in place. A result that comes back with other strides
+    than its view has is copied into that layout.
+    """
+
+    op: torch._ops.OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[View | None, ...]
+
+
+@dataclass(frozen=True)
+class Derive:
+    """Fill `target` from `source` alone by running `steps`, as when a weight is packed.
+
+    If the source is an npu tensor, its storage keeps the result under `key` and the source's geometry, for every tape
+    to share, until the storage is next written or is freed. Otherwise the steps run at each replay.
+    """
+
+    source: View
+    key: Hashable
+    target: Slot
+    steps: tuple[Step, ...]
+
+
+Step = KernelCall | AtenCall | Derive
+
+
+@dataclass(frozen=True)
+class Tape:
+    """An output that views an input's slot shares that input's storage; outputs in one slot share a storage."""
+
+    inputs: tuple[View, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[View, ...]
+
+
+@dataclass
+class TapeBuilder:
+    inputs: list[View] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+    def input(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> View:
+        """Declare the next tensor that a replay is given."""
+        self.inputs.append(View(Slot(SlotKind.INPUT), dtype, tuple(shape), tuple(strides)))
+        return self.inputs[-1]
+
+    def constant(self, tensor: torch.Tensor) -> View:
+        return View(Slot(SlotKind.CONSTANT, tensor=tensor), tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    def empty(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> View:
+        """Uninitialised memory, contiguous unless `strides` says otherwise."""
+        return _allocate(SlotKind.FRESH, dtype, shape, strides)
+
+    def result(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> View:
+        """A place for a tensor that an `AtenCall` returns."""
+        return _allocate(SlotKind.RESULT, dtype, shape, strides)
+
+    def derive(
+        self, source: View, key: Hashable, dtype: torch.dtype, shape: Sequence[int], fill: Callable[[View], None]
+    ) -> View:
+        """A contiguous tensor that depends on `source` and `key` alone. `fill` adds the steps that write it."""
+        target = _allocate(SlotKind.DERIVED, dtype, shape, None)
+        first = len(self.steps)
+        fill(target)
+        self.steps[first:] = [Derive(source, key, target.slot, tuple(self.steps[first:]))]
+        return target
+
+    def finish(self, outputs: Sequence[View]) -> Tape:
+        return Tape(tuple(self.inputs), tuple(self.steps), tuple(outputs))
+
+
+def _allocate(kind: SlotKind, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None) -> View:
+    steps = tuple(int(step) for step in (make_contiguous_strides_for(tuple(shape)) if strides is None else strides))
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)) if all(shape) else 0
+    return View(Slot(kind, span * dtype.itemsize), dtype, tuple(shape), steps)
