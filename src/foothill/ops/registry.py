@@ -13,6 +13,9 @@ _Function = TypeVar("_Function", bound=Lowering)
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
 
+# Operators that are defined by a Python function over tensors. A graph inlines them, unless they have a lowering.
+COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+
 
 def lowers(*operators: OpOverload) -> Callable[[_Function], _Function]:
     """Serve `operators` with the decorated function, in eager calls and in tapes alike."""

@@ -1,0 +1,82 @@
+"""Argument checks for compositions. The operator's name is added to their messages."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+class ArgumentError(RuntimeError):
+    """An argument that the card refuses, or that asks for something foothill has not built."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise ArgumentError(message)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    dtypes: Collection[torch.dtype] | None = None,
+    ranks: Collection[int] | None = None,
+    shape: Sequence[int | None] | None = None,
+) -> None:
+    """Check a tensor, unless it is an optional one that was left out. None in `shape` matches any size."""
+    if tensor is None:
+        return
+    if dtypes is not None and tensor.dtype not in dtypes:
+        raise ArgumentError(f"{name} must have dtype {_either(dtypes)}, but has {tensor.dtype}")
+    if ranks is not None and tensor.ndim not in ranks:
+        raise ArgumentError(f"{name} must have {_either(ranks)} dimensions, but has shape {list(tensor.shape)}")
+    if shape is not None and not fits(tensor, shape):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ArgumentError(f"{name} must have shape [{wanted}], but has {list(tensor.shape)}")
+
+
+def fits(tensor: Tensor, shape: Sequence[int | None]) -> bool:
+    return tensor.ndim == len(shape) and all(
+        want is None or got == want for got, want in zip(tensor.shape, shape, strict=True)
+    )
+
+
+def check_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or not all(got == 1 or got == want for got, want in pairs):
+        raise ArgumentError(f"{name} of shape {list(tensor.shape)} does not broadcast to {list(shape)}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{name} must be {_either([repr(choice) for choice in choices])}, but is {value!r}")
+
+
+def check_dim(name: str, dim: int, rank: int) -> int:
+    """The dimension, counted from the front."""
+    require(-rank <= dim < rank, f"{name} must be in the range [{-rank}, {rank - 1}], but is {dim}")
+    return dim % rank
+
+
+def given(name: str, value: Any) -> Any:
+    """An argument that is optional in the schema, but needed in this call."""
+    require(value is not None, f"{name} is required here, but is None")
+    return value
+
+
+def unbuilt(**arguments: Any) -> None:
+    """Refuse features that foothill lacks. An argument asks for its feature unless it is None, False, 0 or []."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) or value:
+            raise ArgumentError(f"foothill does not implement the argument {name} with this value")
+
+
+def _either(choices: Collection[Any]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

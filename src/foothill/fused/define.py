@@ -1,0 +1,132 @@
+"""The decorator that makes an operator of a composition: schema, eager kernel, fake kernel and gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from foothill.fused.checks import ArgumentError
+from foothill.fused.gradient import needs_gradient, run_with_gradient
+from foothill.fused.schema import schema_of
+from foothill.ops.registry import COMPOSITIONS
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# What a composition's steps depend on, besides the shapes and types of its tensors and its small arguments.
+#   "shapes":  nothing else, so an eager call replays a plan, and graphs inline it.
+#   "lengths": host lists that change from call to call, so an eager call runs step by step. Graphs inline it.
+#   "values":  the values in a tensor, read through `host_values`, so graphs call it whole.
+Depends = Literal["shapes", "lengths", "values"]
+
+
+@dataclass(frozen=True)
+class Operator:
+    overload: OpOverload
+    composition: Callable[..., Any]
+    differentiable: bool
+    depends: Depends
+
+
+OPERATORS: dict[str, Operator] = {}  # by qualified name, such as "npu::npu_rms_norm"
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def fused_op(
+    name: str | None = None,
+    *,
+    namespace: str = "npu",
+    differentiable: bool = False,
+    depends: Depends = "shapes",
+    takes_cpu: bool = False,
+) -> Callable[[_Function], _Function]:
+    """Define `torch.ops.<namespace>.<name>` by a function over tensors, whose annotations give the schema.
+
+    The function is returned as it is, for other compositions to call. `name` defaults to the function's.
+    """
+
+    def define(function: _Function) -> _Function:
+        full_name = name or function.__name__
+        packet_name, _, overload_name = full_name.partition(".")
+        library = _library(namespace)
+        library.define(full_name + schema_of(function), tags=[torch.Tag.pt2_compliant_tag])
+        overload = getattr(getattr(getattr(torch.ops, namespace), packet_name), overload_name or "default")
+        composition = _with_card_conventions(packet_name, function)
+        operator = OPERATORS[f"{namespace}::{full_name}"] = Operator(overload, composition, differentiable, depends)
+
+        run = functools.partial(_run_stepwise, operator)
+        library.impl(full_name, composition, "Meta")
+        library.impl(full_name, composition if takes_cpu else run, "CPU")
+        library.impl(full_name, run, "PrivateUse1")
+        if differentiable:
+            library.impl(full_name, functools.partial(_run_under_autograd, operator), "Autograd")
+        if depends != "values":
+            COMPOSITIONS[overload] = composition
+        return function
+
+    return define
+
+
+def host_values(tensor: Tensor) -> list[Any]:
+    """A tensor's values, for `depends="values"`. The fake kernel sees none, so allocate results before the loop."""
+    return [] if tensor.is_meta else tensor.tolist()
+
+
+def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The card's results are contiguous and ignore autocast, and its errors name the operator."""
+    annotation = function.__annotations__["return"]
+
+    @functools.wraps(function)
+    def composition(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with torch._C._DisableAutocast():
+                result = function(*args, **kwargs)
+        except ArgumentError as error:
+            raise RuntimeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
+        if result is None or "Written" in annotation:
+            return result
+        if isinstance(result, Tensor):
+            return result.contiguous()
+        return type(result)(item.contiguous() if isinstance(item, Tensor) else item for item in result)
+
+    return composition
+
+
+def _named_tensors(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    annotations = operator.composition.__annotations__
+    for name, value in (*zip(annotations, args, strict=False), *kwargs.items()):
+        for item in value if isinstance(value, list) else (value,):
+            if isinstance(item, Tensor) and not annotations[name].startswith("HostTensor"):
+                yield name, item
+
+
+def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    first = None
+    for name, tensor in _named_tensors(operator, args, kwargs):
+        if tensor.is_cpu:
+            raise NotImplementedError(
+                f"Could not run '{operator.overload.name()}' with arguments from the 'CPU' backend: "
+                f"{name} must be on an npu device"
+            )
+        first = first or tensor.device
+        if tensor.device != first:
+            raise RuntimeError(f"{operator.overload.name()}: {name} is on {tensor.device}, but expected on {first}")
+    return operator.composition(*args, **kwargs)
+
+
+def _run_under_autograd(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    if not needs_gradient(args, kwargs):
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.overload(*args, **kwargs)
+    if operator.depends == "shapes":
+        return run_with_gradient(operator.overload, operator.composition, args, kwargs)
+    return _run_stepwise(operator, *args, **kwargs)
