@@ -1,0 +1,1 @@
+"""Speed, measured beside peers. `python -m benchmarks --help` tells how to run it."""
