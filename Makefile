@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench lint
+
+demo: $(VENV)/.installed
+	$(BIN)/foothill demo
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/.installed-examples
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/.installed-lint $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml constraints.txt src/foothill.pth
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable .
+	touch $@
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
+	touch $@
