@@ -1,0 +1,91 @@
+"""The function that is being traced: its open blocks, and where in the source each node comes from."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import TypeVar
+
+import torch
+
+from foothill.kernel import ir
+
+_Node = TypeVar("_Node", bound=ir.Node)
+_COMPILER_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.blocks: list[list[ir.Node]] = [[]]
+        self.source: ir.Source | None = None
+        self._scalars: dict[Hashable, ir.Value] = {}
+
+    def position(self) -> ir.Source | None:
+        if self.source:
+            return self.source
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_filename.startswith(_COMPILER_FILES):
+            frame = frame.f_back
+        return ir.Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+    def add(self, node: _Node) -> _Node:
+        node.source = self.position()
+        self.blocks[-1].append(node)
+        return node
+
+    def scalar(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
+        """One node for each distinct scalar, so that equal sizes and offsets are identical."""
+        if key not in self._scalars:
+            self._scalars[key] = make()
+        return self._scalars[key]
+
+    def constant(self, value: bool | int | float, dtype: torch.dtype) -> ir.Value:
+        number = float(value) if dtype.is_floating_point else bool(value) if dtype == torch.bool else int(value)
+        return self.scalar((dtype, repr(number)), lambda: ir.Constant(dtype, (), number))
+
+    def open(self, node: ir.Loop | ir.When) -> None:
+        self.blocks.append(self.add(node).body)
+
+    def close(self, node: ir.Loop | ir.When) -> None:
+        if self.blocks.pop() is not node.body:
+            raise ir.KernelError("a loop inside this block was left with break or return", node.source)
+
+
+_current: ContextVar[Trace] = ContextVar("kernel trace")
+
+
+def current() -> Trace:
+    trace = _current.get(None)
+    if trace is None:
+        raise ir.KernelError("tile operations work only while a kernel is being traced")
+    return trace
+
+
+@contextlib.contextmanager
+def record() -> Iterator[list[ir.Node]]:
+    """Collect the nodes that tile operations make."""
+    trace = Trace()
+    token = _current.set(trace)
+    try:
+        yield trace.blocks[0]
+    finally:
+        _current.reset(token)
+    if len(trace.blocks) > 1:
+        raise ir.KernelError("this loop was left with break or return", trace.blocks[-2][-1].source)
+
+
+@contextlib.contextmanager
+def at(source: ir.Source | None) -> Iterator[None]:
+    """Credit the nodes that are made inside to `source`, as a front end does for its user's lines."""
+    trace = current()
+    outer, trace.source = trace.source, source
+    try:
+        yield
+    finally:
+        trace.source = outer
+
+
+def error(message: str) -> ir.KernelError:
+    return ir.KernelError(message, current().position())
