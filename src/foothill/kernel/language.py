@@ -13,6 +13,8 @@ Tiles are logical and of any size. A target keeps in scratch memory only those t
 runs each reduction and store as one pass over the tile, so a tile that is passed over twice should fit the cache.
 """
 
+# ruff: noqa: F401 (this module gathers the names)
+
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,12 +27,6 @@ from foothill.kernel.memory import Ref, Span, arange, local, reshape, variable
 from foothill.kernel.pointwise import HALF_TYPES
 from foothill.kernel.tiles import Operand, Size, Tile, apply, as_tile, where
 from foothill.kernel.tracing import at
-
-__all__ = [
-    *("Baked", "Blocks", "Kernel", "KernelError", "Operand", "Ref", "Size", "Source", "Span", "Tile"),
-    *("apply", "arange", "as_tile", "at", "ceil_div", "kernel", "local", "loop", "parallel", "reshape", "variable"),
-    *("when", "where"),
-]
 
 
 def _function(op: str) -> Callable[..., Tile]:
