@@ -1,9 +1,11 @@
 """Which operators have a kernel of ours."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch._ops import OpOverload
+
+from foothill.runtime.tape import View
 
 # A lowering takes a TapeBuilder and then the operator's arguments, with a View for each tensor. It adds steps and
 # returns what the operator returns, again as views. It returns NotImplemented, having added nothing, to leave the call
@@ -16,6 +18,17 @@ LOWERINGS: dict[OpOverload, Lowering] = {}
 # Operators that are defined by a Python function over tensors. A graph inlines them, unless they have a lowering.
 COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
+# Lowerings with one result that also take the keywords `out` and `epilogue`, which only a fusing graph passes. `out` is
+# where the result goes: it has the result's shape, but any dense strides and any type.
+TAKES_EPILOGUE: set[OpOverload] = set()
+
+
+class Epilogue(NamedTuple):
+    """Pointwise work to do on a result before it is stored: `function(float32 tile, *operands as tiles)`."""
+
+    function: Callable[..., Any]  # hashable, so a kernel can take it as a constant
+    operands: tuple[View | int | float, ...]  # views have the result's shape, with stride 0 where they broadcast
+
 
 def lowers(*operators: OpOverload) -> Callable[[_Function], _Function]:
     """Serve `operators` with the decorated function, in eager calls and in tapes alike."""
@@ -25,3 +38,9 @@ def lowers(*operators: OpOverload) -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+def takes_epilogue(*operators: OpOverload) -> Callable[[_Function], _Function]:
+    """Like `lowers`, for a function that also takes `out` and `epilogue`."""
+    TAKES_EPILOGUE.update(operators)
+    return lowers(*operators)

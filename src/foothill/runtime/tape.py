@@ -31,6 +31,7 @@ class Slot:
     kind: SlotKind
     nbytes: int = 0  # of a FRESH or DERIVED slot
     tensor: torch.Tensor | None = None  # of a CONSTANT slot
+    is_weight: bool = False  # likely to hold the same values at the next replay, so worth deriving from
 
 
 @dataclass(frozen=True)
