@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
 
 from foothill.fused.checks import ArgumentError
 from foothill.fused.gradient import needs_gradient, run_with_gradient
@@ -64,7 +65,10 @@ def fused_op(
         operator = OPERATORS[f"{namespace}::{full_name}"] = Operator(overload, composition, differentiable, depends)
 
         run = functools.partial(_run_stepwise, operator)
-        library.impl(full_name, composition, "Meta")
+        if any("HostTensor" in annotation for annotation in function.__annotations__.values()):
+            torch.library.register_fake(overload, composition, lib=library)  # slower to register, but mixes devices
+        else:
+            library.impl(full_name, composition, "Meta")
         library.impl(full_name, composition if takes_cpu else run, "CPU")
         library.impl(full_name, run, "PrivateUse1")
         if differentiable:
@@ -76,9 +80,14 @@ def fused_op(
     return define
 
 
+def has_values(tensor: Tensor) -> bool:
+    """False in a fake kernel."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
 def host_values(tensor: Tensor) -> list[Any]:
     """A tensor's values, for `depends="values"`. The fake kernel sees none, so allocate results before the loop."""
-    return [] if tensor.is_meta else tensor.tolist()
+    return tensor.tolist() if has_values(tensor) else []
 
 
 def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +101,7 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
                 result = function(*args, **kwargs)
         except ArgumentError as error:
             raise RuntimeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
-        if result is None or "Written" in annotation:
+        if result is None or "Written" in annotation or "Given" in annotation:
             return result
         if isinstance(result, Tensor):
             return result.contiguous()
