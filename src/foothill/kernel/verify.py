@@ -14,7 +14,7 @@ def verify(function: ir.Function) -> None:
 
 def _verify_block(block: list[ir.Node], visible: set[ir.Node]) -> None:
     for node in block:
-        inner = set(visible) if isinstance(node, ir.Compound) else visible
+        inner = set(visible) if isinstance(node, ir.Loop | ir.When) else visible
         if isinstance(node, ir.Loop):
             for index in node.indices:
                 _verify_references(index, node, visible)

@@ -1,0 +1,55 @@
+"""Compiled code on disk. An entry that is not exactly what was written under its key counts as missing."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from foothill.runtime.paths import cache_dir
+
+BYTES_KEPT = 256 << 20  # for each folder
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+def cached(folder: str, key: str, build: Callable[[], bytes]) -> bytes:
+    name = hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = (cache_dir(folder) / name).read_bytes()
+        if stored[:_SEAL_BYTES] == _seal(name, stored[_SEAL_BYTES:]):
+            return stored[_SEAL_BYTES:]
+    content = build()
+    with contextlib.suppress(OSError):  # a full or read-only disk costs only the next start some time
+        _store(cache_dir(folder) / name, _seal(name, content) + content)
+    return content
+
+
+@functools.cache
+def source_digest(package: Path) -> str:
+    """Stands for the code under `package` in a key."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+
+
+def _seal(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def _store(path: Path, content: bytes) -> None:
+    _trim(path.parent)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        staged = Path(staging, path.name)
+        staged.write_bytes(content)
+        staged.replace(path)
+
+
+@functools.cache
+def _trim(folder: Path) -> None:
+    """Once a process, drop the entries that were used longest ago."""
+    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_atime):
+        total += status.st_size
+        if total > BYTES_KEPT:
+            os.unlink(path)

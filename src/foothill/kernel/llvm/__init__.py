@@ -1,0 +1,1 @@
+"""The LLVM target: vector code for the CPU."""

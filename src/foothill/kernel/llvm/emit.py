@@ -1,0 +1,71 @@
+"""A lowered kernel as an LLVM module."""
+
+import torch
+
+from foothill.kernel import ir
+from foothill.kernel.llvm.assembly import Assembly, Reg, constant, type_name
+from foothill.kernel.llvm.dot import emit_dot
+from foothill.kernel.llvm.evaluate import Evaluator
+from foothill.kernel.llvm.layouts import transposing_source
+from foothill.kernel.llvm.merge import is_scalar_read
+from foothill.kernel.llvm.processor import Processor
+from foothill.kernel.llvm.sweep import emit_sweep, stores_of
+from foothill.kernel.llvm.transpose import emit_transposing_copy
+
+ENTRY = "kernel"
+
+
+def locals_of(function: ir.Function) -> list[ir.Local]:
+    accesses = (node for node in ir.walk(function.body) if isinstance(node, ir.Read | ir.Write))
+    return list({node.window.buffer: None for node in accesses if isinstance(node.window.buffer, ir.Local)})
+
+
+def scratch_locals(function: ir.Function) -> list[ir.Local]:
+    """Those that live in scratch memory. Their offsets follow the parameters in the kernel's words."""
+    return [buffer for buffer in locals_of(function) if buffer.size != 1]
+
+
+def emit_module(function: ir.Function, processor: Processor) -> str:
+    asm = Assembly(processor)
+    code = Evaluator(asm)
+    for position, node in enumerate([*function.parameters, *scratch_locals(function)]):
+        word = asm.advance("%words", constant(position), torch.int64)
+        if isinstance(node, ir.Argument):
+            code.define(node, asm.value(f"load {type_name(node.dtype)}, ptr {word}", node.dtype))
+        elif isinstance(node, ir.Local):
+            code.addresses[node] = asm.advance("%scratch", asm.value(f"load i64, ptr {word}", torch.int64), torch.uint8)
+        else:
+            code.addresses[node] = asm.named(f"load ptr, ptr {word}")
+    code.addresses |= {buffer: asm.stack("i64") for buffer in locals_of(function) if buffer.size == 1}
+    tasks = ir.task_loop(function)
+    with code.loop(Reg("%begin", torch.int64), Reg("%end", torch.int64)) as task:
+        for index in reversed(tasks.indices[1:]) if tasks else ():
+            count = code.dim(index.count)
+            code.define(index, asm.binary("urem", task, count))
+            task = asm.binary("udiv", task, count)
+        if tasks and tasks.indices:
+            code.define(tasks.indices[0], task)
+        _emit_block(code, (tasks or function).body)
+    return asm.text(f"@{ENTRY}(ptr noalias %words, i64 %begin, i64 %end, ptr noalias %scratch)")
+
+
+def _emit_block(code: Evaluator, block: list[ir.Node]) -> None:
+    for node in block:
+        match node:
+            case ir.Loop():
+                with code.loops([index.count for index in node.indices]) as counters, code.scope():
+                    for index, counter in zip(node.indices, counters, strict=True):
+                        code.define(index, counter)
+                    _emit_block(code, node.body)
+            case ir.When():
+                with code.when(code.value(node.condition, ())):
+                    _emit_block(code, node.body)
+            case ir.Sweep():
+                emit_sweep(code, node.shape, stores_of(node))
+                _emit_block(code, list(filter(is_scalar_read, node.body)))
+            case ir.Store(value=ir.Dot() as dot):
+                emit_dot(code, node.window, dot)
+            case ir.Store() if source := transposing_source(node):
+                emit_transposing_copy(code, source, node.window)
+            case ir.Value() if is_scalar_read(node):
+                code.value(node, ())

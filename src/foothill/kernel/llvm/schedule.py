@@ -1,0 +1,45 @@
+"""How a launch is shared among threads, from an estimate of its work. No timing enters, and no result depends on it."""
+
+import math
+
+import torch
+
+from foothill.kernel import ir
+from foothill.kernel.llvm.materialize import own_cost
+from foothill.kernel.llvm.sweep import computed_tiles, stores_of
+
+# Work is counted in operations on one element, of which a core does some 50 in a nanosecond.
+WORTH_A_THREAD = 100_000
+WORTH_REBALANCING = 10_000_000  # a thread's share is cut in runs of this much, so that a slow thread takes fewer
+MOST_RUNS = 8
+MEMORY_COST = 2  # of a byte that is read or written outside scratch memory
+UNKNOWN_SIZE = 64  # stands for one that depends on data
+
+Term = tuple[float, tuple[ir.Dim, ...]]  # a cost, and the sizes that multiply it
+
+
+def work_terms(block: list[ir.Node], repeats: tuple[ir.Dim, ...] = ()) -> list[Term]:
+    terms: list[Term] = []
+    for node in block:
+        match node:
+            case ir.Loop():
+                terms += work_terms(node.body, (*repeats, *(index.count for index in node.indices)))
+            case ir.When():
+                terms += work_terms(node.body, repeats)
+            case ir.Sweep():
+                tiles = computed_tiles(stores := stores_of(node))
+                buffers = [item.window.buffer for item in (*tiles, *stores) if isinstance(item, ir.Read | ir.Write)]
+                traffic = sum(buffer.dtype.itemsize for buffer in buffers if not isinstance(buffer, ir.Local))
+                terms.append((1 + sum(map(own_cost, tiles)) + MEMORY_COST * traffic, (*repeats, *node.shape)))
+            case ir.Store(value=ir.Dot() as dot):
+                terms.append((0.5, (*repeats, *dot.shape, dot.left.shape[1])))
+                terms.append((MEMORY_COST * dot.right.dtype.itemsize, (*repeats, *dot.right.shape)))
+            case ir.Store():
+                terms.append((4 + 2 * MEMORY_COST * node.value.dtype.itemsize, (*repeats, *node.window.shape)))
+    return terms
+
+
+def tasks_per_run(tasks: int, work: float) -> int:
+    threads = max(1, min(torch.get_num_threads(), int(work // WORTH_A_THREAD)))
+    runs = threads * max(1, min(MOST_RUNS, int(work / threads // WORTH_REBALANCING))) if threads > 1 else 1
+    return max(1, math.ceil(tasks / runs))

@@ -1,0 +1,143 @@
+"""One pass over a tile: loops over its outer axes, whole vectors along the last, and one masked vector at the end."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from foothill.kernel import ir
+from foothill.kernel.llvm.access import Position, Ramp
+from foothill.kernel.llvm.arithmetic import compute
+from foothill.kernel.llvm.assembly import Cell, Reg, constant
+from foothill.kernel.llvm.evaluate import ZERO, Evaluator, Point
+from foothill.kernel.llvm.layouts import lane_axis
+from foothill.kernel.llvm.materialize import own_cost
+from foothill.kernel.llvm.merge import inlined
+from foothill.kernel.pointwise import identity
+
+Stores = Sequence[ir.Store | ir.Scatter]
+
+
+def stores_of(sweep: ir.Sweep) -> Stores:
+    return [node for node in sweep.body if isinstance(node, ir.Write)]
+
+
+def computed_tiles(stores: Stores) -> set[ir.Value]:
+    return {value for store in stores for value, _ in inlined(store)}
+
+
+def emit_sweep(code: Evaluator, shape: tuple[ir.Dim, ...], stores: Stores) -> None:
+    axis = lane_axis(shape)
+    for store in stores:
+        if isinstance(fold := store.value, ir.Reduce) and not _folds_whole_rows(fold, axis):
+            start = ir.Constant(fold.dtype, (), identity(fold.op, fold.dtype))
+            emit_sweep(code, store.window.shape, [ir.Store(store.window, start)])
+    with code.loops([1 if i == axis else size for i, size in enumerate(shape)]) as outer, code.scope():
+        if axis is None:
+            for store in stores:
+                _emit_store(code, store, tuple(outer))
+        else:
+            _Row(code, stores, outer, axis, code.dim(shape[axis])).emit()
+
+
+def _folds_whole_rows(fold: ir.Reduce, axis: int | None) -> bool:
+    """Whether each result comes from one run of the innermost loop."""
+    return [i for i in fold.axes if fold.operand.shape[i] != 1] == [axis]
+
+
+def _result_point(fold: ir.Reduce, point: Sequence[Position]) -> Point:
+    return tuple(position for axis, position in enumerate(point) if axis not in fold.axes)
+
+
+def _emit_store(code: Evaluator, store: ir.Store | ir.Scatter, point: Point) -> None:
+    if isinstance(store, ir.Scatter):
+        place = code.place(store.window, [code.position(index, point) for index in store.indices])
+        place.store(code.value(store.value, point), code.mask(store.mask, point))
+    elif isinstance(fold := store.value, ir.Reduce):
+        _fold_into(code, store.window, fold, code.value(fold.operand, point), _result_point(fold, point))
+    else:
+        code.place(store.window, point).store(code.value(store.value, point), code.tail)
+
+
+def _fold_into(code: Evaluator, window: ir.Window, fold: ir.Reduce, value: Reg, point: Point) -> None:
+    place = code.place(window, point)
+    place.store(compute(code.asm, fold.op, fold.dtype, place.load(code.tail), value), code.tail)
+
+
+def _is_strided(tile: ir.Value) -> bool:
+    return isinstance(tile, ir.Load) and own_cost(tile) > 1
+
+
+def _vectors_per_step(stores: Stores, folds: bool) -> int:
+    """A reduction needs independent accumulators to hide latency, and half types need two vectors to fill a load."""
+    tiles = computed_tiles(stores)
+    cost = sum(map(own_cost, tiles))
+    if cost > 150 or any(isinstance(tile, ir.Gather) or _is_strided(tile) for tile in tiles):
+        return 1
+    return 4 if folds and cost < 12 else 2
+
+
+class _Row:
+    """The innermost loop."""
+
+    def __init__(self, code: Evaluator, stores: Stores, outer: list[Reg], axis: int, length: Reg) -> None:
+        self.code, self.stores, self.outer, self.axis, self.length = code, stores, outer, axis, length
+        self.folds = {s: s.value for s in stores if isinstance(s.value, ir.Reduce) and axis in s.value.axes}
+
+    def emit(self) -> None:
+        code, asm = self.code, self.code.asm
+        lanes = asm.processor.lanes
+        wide = lanes * _vectors_per_step(self.stores, bool(self.folds))
+        bulk, rest = self._accumulators(wide), self._accumulators(lanes)
+        with code.when(asm.binary("icmp sgt", self.length, 0)):
+            self._hoist()
+            split = asm.binary("and", self.length, -wide)
+            with code.loop(ZERO, split, wide) as start:
+                self._step(Ramp(start, 1, wide), bulk)
+            with code.loop(split, self.length, lanes) as start:
+                code.tail = asm.first_lanes(asm.binary("sub", self.length, start), lanes)
+                self._step(Ramp(start, 1, lanes), rest)
+                code.tail = None
+        for store, fold in self.folds.items():
+            self._finish(store.window, fold, bulk[store].get(), rest[store].get())
+
+    def _accumulators(self, lanes: int) -> dict[ir.Node, Cell]:
+        starts = {store: constant(identity(f.op, f.dtype), f.dtype, lanes) for store, f in self.folds.items()}
+        return {store: Cell(self.code.asm, start) for store, start in starts.items()}
+
+    def _point(self, ramp: Ramp) -> Point:
+        return (*self.outer[: self.axis], ramp, *self.outer[self.axis + 1 :])
+
+    def _hoist(self) -> None:
+        point = self._point(Ramp(Reg("poison", torch.int64), 1, 2))
+        visited: set[tuple[ir.Value, Point]] = set()
+        for store in self.stores:
+            for operand in ir.operands(store.value if isinstance(store.value, ir.Reduce) else store):
+                self.code.hoist(operand, point, visited)
+
+    def _step(self, ramp: Ramp, accumulators: dict[ir.Node, Cell]) -> None:
+        code, point = self.code, self._point(ramp)
+        for store in self.stores:
+            if store not in self.folds:
+                _emit_store(code, store, point)
+                continue
+            fold, before = self.folds[store], accumulators[store].get()
+            after = compute(code.asm, fold.op, fold.dtype, before, code.value(fold.operand, point))
+            accumulators[store].set(after if code.tail is None else code.asm.select(code.tail, after, before))
+
+    def _finish(self, window: ir.Window, fold: ir.Reduce, bulk: Reg, rest: Reg) -> None:
+        asm = self.code.asm
+        combine = functools.partial(compute, asm, fold.op, fold.dtype)
+
+        def halved(value: Reg, lanes: int) -> Reg:
+            while value.lanes > lanes:
+                half = value.lanes // 2
+                value = combine(asm.part(value, 0, half), asm.part(value, half, half))
+            return value
+
+        total = halved(combine(halved(bulk, rest.lanes), rest), 1)
+        point = _result_point(fold, self.outer)
+        if _folds_whole_rows(fold, self.axis):
+            self.code.place(window, point).store(total, None)
+        else:
+            _fold_into(self.code, window, fold, total, point)

@@ -1,0 +1,63 @@
+"""Copies between windows that are dense along different axes, a square of vectors at a time."""
+
+import torch
+
+from foothill.kernel import ir
+from foothill.kernel.llvm.access import read, write
+from foothill.kernel.llvm.assembly import Assembly, Reg
+from foothill.kernel.llvm.evaluate import ZERO, Evaluator
+from foothill.kernel.llvm.layouts import dense_axis
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def emit_transposing_copy(code: Evaluator, source: ir.Window, target: ir.Window) -> None:
+    asm = code.asm
+    along, across = dense_axis(source), dense_axis(target)
+    assert along is not None and across is not None
+    dtype = _BITS[target.buffer.dtype.itemsize]
+    side = asm.processor.lanes // 2 if dtype.itemsize == 8 else asm.processor.lanes
+    columns, rows = code.dim(target.shape[along]), code.dim(target.shape[across])
+    source_step, target_step = code.dim(source.strides[across]), code.dim(target.strides[along])
+
+    def square(point: list[Reg], height: Reg | None, width: Reg | None) -> None:
+        """`height` vectors of `width` elements become `width` vectors of `height`. None is the full side."""
+
+        def vectors(
+            window: ir.Window, step: Reg, count: Reg | None, length: Reg | None
+        ) -> list[tuple[str, Reg | None]]:
+            first = code.address(window, point)
+            addresses = [asm.advance(first, asm.binary("mul", step, i), dtype) for i in range(side)]
+            if count is None or length is None:
+                return [(address, None) for address in addresses]
+            lengths = [asm.select(asm.binary("icmp sgt", count, i), length, 0) for i in range(side)]
+            return [(address, asm.first_lanes(n, side)) for address, n in zip(addresses, lengths, strict=True)]
+
+        loaded = [
+            read(asm, address, dtype, side, mask) for address, mask in vectors(source, source_step, height, width)
+        ]
+        targets = vectors(target, target_step, width, height)
+        for (address, mask), value in zip(targets, transposed(asm, loaded), strict=True):
+            write(asm, address, value, mask)
+
+    outer = [1 if axis in (along, across) else size for axis, size in enumerate(target.shape)]
+    with code.loops(outer) as point, code.loop(ZERO, columns, side) as column, code.loop(ZERO, rows, side) as row:
+        point[along], point[across] = column, row
+        height, width = asm.binary("sub", rows, row), asm.binary("sub", columns, column)
+        whole = asm.binary("and", asm.binary("icmp sge", height, side), asm.binary("icmp sge", width, side))
+        with code.when(whole):
+            square(point, None, None)
+        with code.when(asm.binary("xor", whole, True)):
+            square(point, height, width)
+
+
+def transposed(asm: Assembly, rows: list[Reg]) -> list[Reg]:
+    """Transpose a square by swapping ever larger blocks across the diagonal."""
+    rows, side = list(rows), len(rows)
+    for block in (1 << level for level in range(side.bit_length() - 1)):
+        upper = [side + lane - block if lane & block else lane for lane in range(side)]
+        lower = [side + lane if lane & block else lane + block for lane in range(side)]
+        for top in (row for row in range(side) if not row & block):
+            pair = rows[top], rows[top + block]
+            rows[top], rows[top + block] = asm.shuffle(*pair, upper), asm.shuffle(*pair, lower)
+    return rows
