@@ -1,1 +1,1 @@
-"""The npu device."""
+"""The npu device: dispatch, formats, view planner, streams, capture and collectives."""

@@ -1,5 +1,7 @@
 """Which operators have a kernel of ours."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,3 +46,11 @@ def takes_epilogue(*operators: OpOverload) -> Callable[[_Function], _Function]:
     """Like `lowers`, for a function that also takes `out` and `epilogue`."""
     TAKES_EPILOGUE.update(operators)
     return lowers(*operators)
+
+
+def load_lowerings() -> dict[OpOverload, Lowering]:
+    """`LOWERINGS`, once every module of this package has added to it. This imports the kernel compiler."""
+    package = importlib.import_module(__package__)
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+    return LOWERINGS

@@ -115,7 +115,15 @@ class Derive:
     steps: tuple[Step, ...]
 
 
-Step = KernelCall | AtenCall | Derive
+@dataclass(frozen=True)
+class Scope:
+    """Run `steps` inside one profiler event."""
+
+    name: str
+    steps: tuple[Step, ...]
+
+
+Step = KernelCall | AtenCall | Derive | Scope
 
 
 @dataclass(frozen=True)

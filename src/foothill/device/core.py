@@ -1,0 +1,88 @@
+"""Turns the npu device on, and holds the state that `torch.npu` presents."""
+
+import os
+import types
+import warnings
+
+import torch
+
+from foothill.card import chips
+from foothill.device import autocast, dispatch, kernels
+from foothill.runtime.build import BuildError
+from foothill.runtime.glue import native
+
+MAX_DEVICES = 16
+
+_library = torch.library.Library("aten", "IMPL")
+_failure: str | None = "the npu device is not active: import torch_npu"
+_activated = False
+
+
+def activate(module: types.ModuleType) -> None:
+    """Makes npu torch's accelerator, with `module` as `torch.npu`. If it cannot, it warns, and `require` raises."""
+    global _activated, _failure
+    if _activated:
+        return
+    _activated = True
+    try:
+        _register(module)
+        _failure = None
+    except BuildError as error:
+        _failure = str(error)
+        warnings.warn(f"the npu device is not available. {error}", RuntimeWarning, stacklevel=2)
+
+
+def _register(module: types.ModuleType) -> None:
+    count = _configured_count()
+    other = torch._C._get_privateuse1_backend_name()
+    if other != "privateuseone":
+        torch.npu = module  # type: ignore[attr-defined]
+        raise BuildError(f"torch has one slot for an outside device, and {other!r} has taken it. Do not load both.")
+    # Autograd starts threads for the devices that it finds at its first run, and ours must have none.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).backward()
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    native().set_device_count(count)
+    native().register_device()
+    dispatch.install(served_elsewhere=kernels.KERNELS)
+    kernels.install(_library)
+    autocast.install()
+    _size_memory()
+    chips.on_change.append(_size_memory)
+
+
+def _configured_count() -> int:
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    if visible is not None:
+        return min(MAX_DEVICES, len([item for item in visible.split(",") if item.strip()]))
+    count = os.environ.get("FOOTHILL_DEVICES") or "1"
+    if not count.isdecimal() or int(count) > MAX_DEVICES:
+        raise ValueError(f"FOOTHILL_DEVICES must be a number from 0 to {MAX_DEVICES}, not {count!r}")
+    return int(count)
+
+
+def _size_memory() -> None:
+    for index in range(MAX_DEVICES):
+        set_memory_limit(index, chips.current().memory)
+
+
+def is_active() -> bool:
+    return _failure is None
+
+
+def require() -> None:
+    """Raises, with the remedy, unless the device works."""
+    if _failure is not None:
+        raise RuntimeError(_failure)
+
+
+def device_count() -> int:
+    return native().device_count() if is_active() else 0
+
+
+def set_memory_limit(index: int, nbytes: int) -> None:
+    """Allocations on that device beyond `nbytes` raise torch.OutOfMemoryError."""
+    native().set_memory(index, chips.current().memory, nbytes)

@@ -1,0 +1,179 @@
+"""Decides how each operator runs on npu. The glue asks once for each operator, and once for each new kind of call."""
+
+import functools
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from foothill.card import chips
+from foothill.device import options
+from foothill.ops.registry import LOWERINGS, load_lowerings
+from foothill.runtime import interception, plans
+from foothill.runtime.glue import HOOKS, native
+from foothill.runtime.plans import CUSTOM_OPERATORS, Plan, Route, Trait
+from foothill.runtime.program import load_program
+from foothill.runtime.schemas import from_glue, has_kernel, leaves, operator_named, written_positions
+
+# Called with the operator, `args` and `kwargs` of a user's call, unless one like it has passed before. It raises to
+# refuse the call. It may depend on types, shapes, strides, private formats and every argument but tensors and floats.
+Check = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]
+
+# Their CPU kernels only rearrange sizes, strides and storages.
+_METADATA_ONLY = {
+    "aten::_efficientzerotensor",
+    "aten::_nested_view_from_buffer",
+    "aten::_reshape_alias",
+    "aten::as_strided",
+    "aten::is_set_to",
+    "aten::set_",
+    "aten::unfold",
+    "aten::view",
+    "aten::view_as_complex",
+    "aten::view_as_real",
+}
+# Their CPU kernels work on any device's tensors. Dropout has no generator argument, but the pieces that it calls do.
+_DIRECT = {"aten::native_dropout", "aten::resize_"}
+_MIX_DEVICES = {"aten::copy_", "aten::copy", "aten::_ctc_loss", "aten::_ctc_loss_backward"}
+# torch builds these from other operators, and they must see the real labels or return views.
+_STAY_COMPOSITE = {
+    "aten::_lazy_clone",
+    "aten::_new_zeros_with_same_feature_meta",
+    "aten::_pack_padded_sequence",
+    "aten::_sparse_addmm",
+    "aten::_unsafe_view",
+    "aten::lift",
+}
+
+_checks: list[tuple[Check, Collection[OpOverload] | None]] = []
+_registered: set[str] = set()
+_composite: set[str] = set()
+_lock = threading.RLock()
+
+
+def install(served_elsewhere: Collection[str]) -> None:
+    """Puts the glue's kernel on torch's operators. A fallback would not do: it loses to their composite kernels."""
+    HOOKS.update(describe=_describe, miss=_miss, run=_run, intercept=_intercept)
+    for listeners in (chips.on_change, options.on_change):
+        listeners.append(forget_plans)
+    with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = {name for name in with_kernel("CPU") if name.startswith("aten::")}
+    # Relabelling once around a composite is quicker than around each piece.
+    for name in (*with_kernel("CompositeExplicitAutograd"), *with_kernel("CompositeExplicitAutogradNonFunctional")):
+        packet, _, overload = name.partition(".")
+        wanted = packet.startswith("aten::") and packet not in _STAY_COMPOSITE and not overload.endswith("out")
+        if wanted and native().computes_values(name):
+            names.add(name)
+    _registered.update(names.difference(served_elsewhere))
+    for name in _registered:
+        native().register_backend(name)
+    for op in CUSTOM_OPERATORS:
+        plans.register_custom(op)
+
+
+def forget_plans() -> None:
+    """Has every operator and every call decided again."""
+    _register_lowerings.cache_clear()
+    native().forget_plans()
+
+
+def add_check(check: Check, operators: Collection[OpOverload] | None = None) -> None:
+    """Shows calls of `operators` to `check`, before torch decomposes them. None means all that reach the device."""
+    for op in operators or ():
+        _register(op)
+    _checks.append((check, operators))
+    forget_plans()
+
+
+def remove_check(check: Check) -> None:
+    _checks[:] = [entry for entry in _checks if entry[0] is not check]
+    forget_plans()
+
+
+def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan | None:
+    """The plan that an eager call runs, or None if it has none."""
+    _register_lowerings()
+    tensors = _tensors(args, kwargs)
+    if any(tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() for tensor in tensors):
+        return None
+    if op in CUSTOM_OPERATORS:
+        if len({tensor.device for tensor in tensors}) > 1:
+            return None
+        return plans.make_plan(op, LOWERINGS.get(op, CUSTOM_OPERATORS[op].lowering), args, kwargs)
+    return plans.make_plan(op, LOWERINGS[op], args, kwargs) if op in LOWERINGS else None
+
+
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return [item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)]
+
+
+@functools.cache
+def _register_lowerings() -> None:
+    """Runs at the device's first call, so that activation need not import the kernel compiler."""
+    with plans.outside_the_call():
+        for op in tuple(load_lowerings()):
+            _register(op)
+
+
+def _register(op: OpOverload) -> None:
+    """Makes sure that calls of `op` reach the glue whole."""
+    name = op.name()
+    with _lock:
+        if name in _registered or has_kernel(name, "PrivateUse1"):
+            return
+        _registered.add(name)
+        if not has_kernel(name, "CPU"):
+            _composite.add(name)
+        if has_kernel(name, "CompositeImplicitAutograd"):
+            native().register_autograd(name)
+        native().register_backend(name)
+
+
+def _describe(name: str) -> int:
+    _register_lowerings()
+    op = operator_named(name)
+    packet = op._schema.name
+    traits = Trait(0)
+    if name not in _registered and op not in CUSTOM_OPERATORS and not has_kernel(name, "CPU"):
+        raise NotImplementedError(f"Could not run '{name}' on npu: it has a kernel for neither npu nor the CPU")
+    if packet in _METADATA_ONLY:
+        traits |= Trait.DIRECT | Trait.METADATA_ONLY
+    if packet in _DIRECT:
+        traits |= Trait.DIRECT
+    if packet in _MIX_DEVICES or op in CUSTOM_OPERATORS:
+        traits |= Trait.MIXES_DEVICES
+    if name in _composite:
+        traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
+    if op in LOWERINGS or op in CUSTOM_OPERATORS:
+        traits |= Trait.KEYED | Trait.KEYED_BY_VALUES
+    if any(op in operators if operators is not None else Trait.METADATA_ONLY not in traits for _, operators in _checks):
+        traits |= Trait.KEYED
+    written = sum(1 << position for position in written_positions(op))
+    return (traits | written << plans.WRITTEN_SHIFT) & (1 << 63) - 1
+
+
+def _miss(name: str, device: torch.device, checked: bool, in_pieces: bool, *values: Any) -> int:
+    op = operator_named(name)
+    args, kwargs = from_glue(op, values)
+    for check, operators in _checks if checked else ():
+        if operators is None or op in operators:
+            check(op, args, kwargs)
+    plan = None if in_pieces else plan_call(op, args, kwargs)
+    if plan is None:
+        return int(Route.PYTHON if op in CUSTOM_OPERATORS else Route.DEFAULT)
+    native().offer(load_program(plan.tape, device, returns=(op, plan.returns)))
+    return int(Route.TAPE)
+
+
+def _run(name: str, *values: Any) -> tuple[Any, ...]:
+    op = operator_named(name)
+    args, kwargs = from_glue(op, values)
+    return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))
+
+
+def _intercept(name: str, *values: Any) -> tuple[Any, ...] | None:
+    op = operator_named(name)
+    result = interception.ask_interceptors(op, *from_glue(op, values))
+    return None if result is NotImplemented else plans.as_returns(op, result)

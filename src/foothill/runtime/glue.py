@@ -1,0 +1,62 @@
+"""Loads the glue. That alone registers no device: `foothill.device.activate` does."""
+
+import ctypes
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from foothill.runtime.build import BuildError, library_path
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The Python functions that the glue calls, by name.
+HOOKS: dict[str, Callable[..., Any]] = {}
+
+_lock = threading.RLock()
+_library = torch.library.Library("foothill", "FRAGMENT")
+_functions: types.SimpleNamespace | None = None
+
+
+def native() -> Any:
+    """The functions that native/glue.cpp defines. The first call builds them if need be, or raises `BuildError`."""
+    global _functions
+    if _functions is None:
+        with _lock:
+            _functions = _functions or _load()
+    return _functions
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps Dynamo out of a function that native code calls, and out of its callees, without importing Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@never_compiled
+def _call_hook(name: str, arguments: list[Any]) -> Any:
+    return HOOKS[name](*arguments)
+
+
+def _load() -> types.SimpleNamespace:
+    path = library_path()
+    try:
+        library = ctypes.PyDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"foothill could not load its native glue: {error}. Delete that file to have it built again, or, "
+            "if its folder forbids executable files, set FOOTHILL_CACHE_DIR to one that does not."
+        ) from None
+    functions = types.SimpleNamespace()
+    library.foothill_define.restype = None
+    library.foothill_define(ctypes.py_object(vars(functions)), ctypes.c_size_t(object.__basicsize__))
+    probe = torch.Tensor()
+    if functions.tensor_address(probe) != probe._cdata:
+        raise BuildError(f"foothill does not support torch {torch.__version__}: install torch 2.11 to 2.14")
+    _library.define("_hook(str name, Any[] arguments) -> Any")
+    _library.impl("_hook", _call_hook, "CPU")
+    return functions

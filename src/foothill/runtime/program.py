@@ -1,0 +1,209 @@
+"""Turns a tape into the nested tuples that native/program.h reads, and checks on the way that it stays in bounds."""
+
+import struct
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from foothill.runtime.arena import Lifetime, plan_arena
+from foothill.runtime.glue import native
+from foothill.runtime.schemas import has_kernel, in_order, leaves, written_arguments
+from foothill.runtime.tape import AtenCall, Derive, KernelCall, Scope, Slot, SlotKind, Step, Tape, TapeBuilder, View
+
+CPU = torch.device("cpu")
+_GIVEN, _ARENA, _OUTPUT, _LATER = range(4)  # Program::Slot::Kind
+_KERNEL, _ATEN, _DERIVE, _SCOPE = range(4)  # Step::Kind
+_derive_keys: dict[Hashable, int] = {}
+
+
+def load_program(
+    tape: Tape,
+    device: torch.device,
+    output_devices: Sequence[torch.device] | None = None,
+    returns: tuple[OpOverload, Sequence[Any]] | None = None,
+) -> Any:
+    """The glue's handle on `tape`. With `returns`, it gives an operator's results, with views standing for tensors."""
+    return native().load(_Encoder(tape, device).encode(output_devices or [device] * len(tape.outputs), returns))
+
+
+def written_views(steps: Sequence[Step]) -> Iterator[View]:
+    """The views that `steps` write, but for the slots that they bring into being."""
+    for step in steps:
+        if isinstance(step, KernelCall):
+            yield from step.written
+        elif isinstance(step, AtenCall):
+            arguments = written_arguments(step.op, in_order(step.op, step.args, step.kwargs))
+            yield from (view for view in (*arguments, *step.results) if isinstance(view, View))
+        else:
+            yield from written_views(step.steps)
+
+
+def _span(view: View) -> tuple[int, int] | None:
+    """The bytes of its slot that a view touches, if any."""
+    last = view.offset
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if size == 0:
+            return None
+        if size < 0 or stride < 0:
+            raise ValueError(f"a tape's views have no negative sizes or strides, but one is {view}")
+        last += (size - 1) * stride
+    return view.offset * view.dtype.itemsize, (last + 1) * view.dtype.itemsize
+
+
+def _is_plain(tensor: torch.Tensor | None) -> bool:
+    if tensor is None or tensor.device.type not in ("cpu", "npu") or tensor.is_conj() or tensor.is_neg():
+        return False
+    return torch._C._has_storage(tensor) and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def _label(op: OpOverload, device: torch.device) -> torch.device:
+    """The label under which an operator sees the tape's memory. Random operators need the device's generator."""
+    if device == CPU or torch.Tag.nondeterministic_seeded in op.tags:
+        return device
+    if op.namespace in ("aten", "prims"):
+        return CPU
+    return CPU if has_kernel(op.name(), "CPU") and not has_kernel(op.name(), "PrivateUse1") else device
+
+
+class _Encoder:
+    def __init__(self, tape: Tape, device: torch.device) -> None:
+        self.tape = tape
+        self.device = device
+        self.numbers = {view.slot: number for number, view in enumerate(tape.inputs)}
+        if len(self.numbers) != len(tape.inputs):
+            raise ValueError("each input of a tape needs a slot of its own")
+        self.spans: dict[Slot, tuple[int, int]] = {}
+        self.uses: dict[Slot, list[int]] = {}  # first and last step
+        self.filled: set[Slot] = set()  # RESULT and DERIVED slots, so far
+        self.written: set[Slot] = set()
+        self.now = 0
+
+    def encode(self, devices: Sequence[torch.device], returns: tuple[OpOverload, Sequence[Any]] | None) -> tuple:
+        inputs = tuple(self._view(view) for view in self.tape.inputs)
+        steps = []
+        for step in self.tape.steps:
+            steps.append(self._step(step))
+            self.now += 1
+        outputs = self._values(returns[1] if returns else self.tape.outputs, iter(devices), hands_back_inputs=True)
+        kept = {view.slot: device for view, device in zip(self.tape.outputs, devices, strict=True)}
+
+        temporary = [slot for slot in self.numbers if slot not in kept]
+        offsets, arena_bytes = plan_arena(
+            {slot: Lifetime(*self.uses[slot], slot.nbytes) for slot in temporary if slot.kind is SlotKind.FRESH}
+        )
+        for slot in self.filled.intersection(temporary):
+            steps[self.uses[slot][1]][3] += (self.numbers[slot],)
+
+        slots = []
+        for slot in self.numbers:
+            begin, end = self.spans.get(slot, (0, 0))
+            if slot.kind in (SlotKind.INPUT, SlotKind.CONSTANT):
+                slots.append((_GIVEN, begin, end, slot in self.written, self.device, slot.tensor))
+                continue
+            if begin < 0 or end > slot.nbytes:
+                raise ValueError(f"a tape touches bytes {begin} to {end} of a slot of {slot.nbytes}")
+            kind = _ARENA if slot in offsets else _OUTPUT if slot.kind is SlotKind.FRESH else _LATER
+            begin = offsets.get(slot, 0)
+            slots.append((kind, begin, begin + slot.nbytes, False, kept.get(slot, self.device), None))
+        schema = returns[0].name() if returns else None
+        return self.device, arena_bytes, tuple(slots), inputs, tuple(map(tuple, steps)), outputs, schema
+
+    def _use(self, slot: Slot) -> int:
+        if slot not in self.numbers:
+            if slot.kind is SlotKind.CONSTANT and not _is_plain(slot.tensor):
+                raise ValueError("a tape's constants must be plain npu or CPU tensors")
+            if slot.kind is SlotKind.INPUT:
+                raise ValueError("a tape uses an input that it does not declare")
+            self.numbers[slot] = len(self.numbers)
+        if slot.kind in (SlotKind.RESULT, SlotKind.DERIVED) and slot not in self.filled:
+            raise ValueError(f"a tape uses a {slot.kind.name} slot before the step that fills it")
+        self.uses.setdefault(slot, [self.now, self.now])[1] = self.now
+        return self.numbers[slot]
+
+    def _address(self, view: View) -> tuple[int, int]:
+        if span := _span(view):
+            begin, end = self.spans.get(view.slot, span)
+            self.spans[view.slot] = min(begin, span[0]), max(end, span[1])
+        return self._use(view.slot), view.offset * view.dtype.itemsize
+
+    def _view(self, view: View) -> tuple:
+        slot, byte_offset = self._address(view)
+        return slot, view.dtype, tuple(view.shape), tuple(view.strides), byte_offset
+
+    def _values(self, values: Sequence[Any], devices: Iterator[torch.device], hands_back_inputs: bool = False) -> tuple:
+        inputs = {view: number for number, view in enumerate(self.tape.inputs)} if hands_back_inputs else {}
+        holes = []
+
+        def punch(value: Any, position: int, item: int) -> Any:
+            if not isinstance(value, View):
+                return value
+            holes.append((position, item, self._view(value), next(devices), inputs.get(value, -1) if inputs else -1))
+            return torch.Tensor() if item >= 0 else None
+
+        constants = tuple(
+            [punch(entry, position, item) for item, entry in enumerate(value)]
+            if isinstance(value, list | tuple)
+            else punch(value, position, -1)
+            for position, value in enumerate(values)
+        )
+        return constants, tuple(holes)
+
+    def _step(self, step: Step) -> list[Any]:
+        """Its kind, its name, the given slots that it writes, the slots to release after it, and the rest."""
+        if isinstance(step, KernelCall):
+            return [_KERNEL, step.name, self._writes(step), (), *self._kernel(step)]
+        if isinstance(step, AtenCall):
+            rest = self._aten(step)
+            return [_ATEN, step.op.name(), self._writes(step), (), *rest]
+        if isinstance(step, Scope):
+            return [_SCOPE, step.name, (), (), tuple(tuple(self._step(inner)) for inner in step.steps)]
+        return [_DERIVE, "derive", (), (), *self._derive(step)]
+
+    def _writes(self, step: Step) -> tuple[int, ...]:
+        given = {view.slot for view in written_views([step]) if view.slot.kind in (SlotKind.INPUT, SlotKind.CONSTANT)}
+        self.written |= given
+        return tuple(self._use(slot) for slot in given)
+
+    def _kernel(self, step: KernelCall) -> tuple:
+        if step.chunk < 1 or step.scratch_bytes < 0 or not step.entry:
+            raise ValueError(f"{step.name} needs an entry point, a chunk of at least one task and a scratch size")
+        words, positions, slots = [], [], []
+        for position, argument in enumerate(step.args):
+            if isinstance(argument, View):
+                slot, word = self._address(argument)
+                positions.append(position)
+                slots.append(slot)
+            elif isinstance(argument, float):
+                (word,) = struct.unpack("q", struct.pack("d", argument))
+            else:
+                word = argument
+            words.append(word)
+        return step.entry, tuple(words), tuple(positions), tuple(slots), step.tasks, step.chunk, step.scratch_bytes
+
+    def _aten(self, step: AtenCall) -> tuple:
+        label = _label(step.op, self.device)
+
+        def prepare(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [prepare(item) for item in value]
+            return TapeBuilder().constant(value) if isinstance(value, torch.Tensor) else value
+
+        values = [
+            label if argument.name == "device" else prepare(value)
+            for argument, value in zip(
+                step.op._schema.arguments, in_order(step.op, step.args, step.kwargs), strict=True
+            )
+        ]
+        arguments = self._values(values, (label for _ in leaves(values)))
+        self.filled.update(view.slot for view in step.results if view and view.slot.kind is SlotKind.RESULT)
+        return arguments, tuple(view and self._view(view) for view in step.results)
+
+    def _derive(self, step: Derive) -> tuple:
+        source = step.source
+        described = (step.key, source.dtype, source.shape, source.strides, step.target.nbytes)
+        key = _derive_keys.setdefault(described, id(described))  # the dict keeps it alive, so its id stays unique
+        self.filled.add(step.target)
+        steps = tuple(tuple(self._step(inner)) for inner in step.steps)
+        return steps, *self._address(source), key, self._use(step.target)

@@ -1,0 +1,101 @@
+"""What an operator's schema says about a call of it."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from foothill.runtime.glue import native
+
+# These update their running statistics, although their schemas do not say so.
+_UNDECLARED_WRITERS = {"aten::native_batch_norm", "aten::batch_norm_update_stats"}
+_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn)  # type: ignore[attr-defined]
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+
+
+def operator_named(name: str) -> OpOverload:
+    """The operator with a name such as "aten::add.Tensor"."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def in_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Every argument of the call, in the schema's order, with defaults filled in."""
+    values = list(args)
+    unused = dict(kwargs)
+    for argument in op._schema.arguments[len(args) :]:
+        if argument.name not in unused and not argument.has_default_value():
+            raise TypeError(f"{op.name()} is missing its argument {argument.name}")
+        values.append(unused.pop(argument.name, argument.default_value))
+    if unused or len(values) > len(op._schema.arguments):
+        raise TypeError(f"too many arguments for {op._schema}")
+    return values
+
+
+def from_glue(op: OpOverload, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The `args` and `kwargs` of a call that the glue passed on, where enumerations had become integers."""
+    args, kwargs = [], {}
+    for (keyword, meanings), value in zip(_decoders(op), values, strict=True):
+        if meanings and value is not None:
+            value = meanings.get(value, value)
+        if keyword:
+            kwargs[keyword] = value
+        else:
+            args.append(value)
+    return tuple(args), kwargs
+
+
+@functools.cache
+def _decoders(op: OpOverload) -> list[tuple[str | None, dict[int, Any] | None]]:
+    return [
+        (argument.name if argument.kwarg_only else None, _enumerations().get(_bare_type(argument)))
+        for argument in op._schema.arguments
+    ]
+
+
+def _bare_type(argument: torch.Argument) -> str:
+    return str(argument.real_type).removeprefix("Optional[").removesuffix("]")  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _enumerations() -> dict[str, dict[int, Any]]:
+    dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    return {
+        "ScalarType": {native().scalar_type(dtype): dtype for dtype in dtypes},
+        "Layout": dict(enumerate(_LAYOUTS)),
+        "MemoryFormat": dict(enumerate(_MEMORY_FORMATS)),
+    }
+
+
+@functools.cache
+def written_positions(op: OpOverload) -> tuple[int, ...]:
+    """The positions of the arguments that the operator may write."""
+    undeclared = ("running_mean", "running_var") if op._schema.name in _UNDECLARED_WRITERS else ()
+    return tuple(
+        position
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.name in undeclared or (argument.alias_info is not None and argument.alias_info.is_write)
+    )
+
+
+def written_arguments(op: OpOverload, values: Sequence[Any]) -> list[Any]:
+    """The tensors or views that a call writes, given its arguments `in_order`."""
+    if op._schema.name == "aten::native_batch_norm" and not values[5]:  # not training
+        return [item for position in written_positions(op)[2:] for item in leaves(values[position])]
+    return [item for position in written_positions(op) for item in leaves(values[position]) if item is not None]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items of nested lists and tuples, in order."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value

@@ -1,0 +1,20 @@
+"""What the glue knows about the memory behind an npu tensor."""
+
+import torch
+
+from foothill.runtime.glue import native
+
+
+def host_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor over the same bytes, which keeps them alive. After writing through it, call `mark_written`."""
+    return native().alias(tensor, torch.device("cpu"))
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """A number that grows with each write to the tensor's storage. None where the device does not own the memory."""
+    return native().writes(tensor)
+
+
+def mark_written(tensor: torch.Tensor) -> None:
+    """Counts a write that the device did not see, so that whatever was derived from the storage is dropped."""
+    native().mark_written(tensor)
