@@ -1,7 +1,7 @@
 import pytest
 import torch
-from foothill.runtime.replay import Replay
 
+from foothill.runtime.replay import Replay
 from foothill.runtime.tape import TapeBuilder
 
 

@@ -123,11 +123,19 @@ class Reduce(Value):
 
 @dataclass(eq=False)
 class Dot(Value):
-    """left[m, k] @ right[k, n], added to `start`, in float32 or int32."""
+    """left[m, k] @ right[k, n], added to `start`, in float32 or int32. A `right` of rank 3 is in panels."""
 
     left: Value
     right: Value
     start: Value | None
+
+
+@dataclass(eq=False)
+class Pack(Value):
+    """A matrix as panels, for the right side of a dot. It is always stored at once."""
+
+    operand: Value
+    group: int
 
 
 @dataclass(eq=False)
@@ -201,7 +209,7 @@ def operands(node: Node) -> tuple[Value, ...]:
     match node:
         case Pointwise():
             return node.operands
-        case Rearrange() | Reduce():
+        case Rearrange() | Reduce() | Pack():
             return (node.operand,)
         case Store():
             return (node.value,)

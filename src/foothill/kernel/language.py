@@ -24,8 +24,9 @@ from foothill.kernel.control import Blocks, ceil_div, loop, parallel, when
 from foothill.kernel.ir import KernelError, Source
 from foothill.kernel.launch import Baked, Kernel, kernel
 from foothill.kernel.memory import Ref, Span, arange, local, reshape, variable
+from foothill.kernel.panels import PanelFormat, Panels, panel_format
 from foothill.kernel.pointwise import HALF_TYPES
-from foothill.kernel.tiles import Operand, Size, Tile, apply, as_tile, where
+from foothill.kernel.tiles import Operand, Size, Tile, apply, as_tile, to_dim, where
 from foothill.kernel.tracing import at
 
 
@@ -51,8 +52,25 @@ def full(shape: Sequence[Size], value: Operand, dtype: torch.dtype) -> Tile:
     return as_tile(value).to(dtype).expand(shape)
 
 
-def dot(left: Tile, right: Tile, start: Tile | None = None) -> Tile:
-    """`start + left @ right` for 2-D tiles. Float types accumulate in float32, and int8 in int32."""
+def dot(left: Tile, right: Tile | Panels, start: Tile | None = None) -> Tile:
+    """`start + left @ right` for 2-D tiles. Float types accumulate in float32, and int8 in int32.
+
+    Each element is summed in the order of the depth, whatever the sizes. The operands should fit the second cache.
+    """
+    if isinstance(right, Panels):
+        if left.ndim != 2 or left.dtype not in (right.ref.dtype, right.format.left):
+            raise tracing.error(f"panels of {right.ref.dtype} take a 2-D left operand of that type")
+        columns, right = right.columns, right.ref.load()
+    else:
+        _check_factors(left, right)
+        columns = right.shape[1]
+    dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
+    addend = None if start is None else start.to(dtype).expand((left.shape[0], columns)).value
+    shape = (left.value.shape[0], to_dim(columns))
+    return Tile(tracing.current().add(ir.Dot(dtype, shape, left.value, right.value, addend)))
+
+
+def _check_factors(left: Tile, right: Tile) -> None:
     if left.ndim != 2 or right.ndim != 2:
         raise tracing.error(f"dot takes 2-D tiles, not ranks {left.ndim} and {right.ndim}")
     depths = (left.value.shape[1], right.value.shape[0])
@@ -61,7 +79,3 @@ def dot(left: Tile, right: Tile, start: Tile | None = None) -> Tile:
     types = {left.dtype, right.dtype}
     if types != {torch.int8} and not types <= {torch.float32, *HALF_TYPES}:
         raise tracing.error(f"dot takes float32, float16, bfloat16 or int8, not {left.dtype} and {right.dtype}")
-    dtype = torch.int32 if left.dtype == torch.int8 else torch.float32
-    addend = None if start is None else start.to(dtype).expand((left.shape[0], right.shape[1])).value
-    shape = (left.value.shape[0], right.value.shape[1])
-    return Tile(tracing.current().add(ir.Dot(dtype, shape, left.value, right.value, addend)))

@@ -45,6 +45,13 @@ class Trace:
         number = float(value) if dtype.is_floating_point else bool(value) if dtype == torch.bool else int(value)
         return self.scalar((dtype, repr(number)), lambda: ir.Constant(dtype, (), number))
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[list[ir.Node]]:
+        """Collect the nodes that are made inside, for a pass to place."""
+        self.blocks.append([])
+        yield self.blocks[-1]
+        self.blocks.pop()
+
     def open(self, node: ir.Loop | ir.When) -> None:
         self.blocks.append(self.add(node).body)
 

@@ -172,6 +172,11 @@ def write(asm: Assembly, address: str, value: Reg, mask: Reg | None) -> None:
         asm.emit(f"call void @llvm.masked.store({value}, ptr align 1 {address}, {asm.splat(mask, value.lanes)})")
 
 
+def prefetch(asm: Assembly, address: str) -> None:
+    """Start bringing a line into the second cache. Any address will do, since this never faults."""
+    asm.emit(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
+
+
 def _permute(asm: Assembly, table: Reg, index: Reg) -> Reg:
     """table[index], from a table of two vectors. LLVM has no portable form of this."""
     lanes = index.lanes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 import torch
@@ -95,6 +95,18 @@ class Assembly:
         self._declarations[f"declare {function}({parameters}) nounwind"] = None
         return function
 
+    def parameters(self, kind: Any) -> Any:
+        """A routine's own parameters, as a named tuple whose fields are int64 registers or, for a str, addresses."""
+        fields = get_type_hints(kind).items()
+        return kind(*(f"%{name}" if hint is str else Reg(f"%{name}", torch.int64) for name, hint in fields))
+
+    def call_text(self, routine: str, arguments: Sequence[Reg | str]) -> str:
+        return f"@{routine}({', '.join(f'ptr {item}' if isinstance(item, str) else str(item) for item in arguments)})"
+
+    def call(self, routine: str, arguments: Sequence[Reg | str]) -> None:
+        self.declare(f"void @{routine}", ", ".join("ptr" if isinstance(item, str) else item.type for item in arguments))
+        self.emit(f"call void {self.call_text(routine, arguments)}")
+
     def _fresh(self) -> str:
         self._names += 1
         return f"t{self._names}"
@@ -137,6 +149,12 @@ class Assembly:
         a, b = self.level(left, right)
         dtype = torch.bool if opcode.startswith(("icmp", "fcmp")) else a.dtype
         return self.value(f"{opcode} {a}, {b.name}", dtype, a.lanes)
+
+    def minimum(self, left: Reg, right: Reg | int) -> Reg:
+        return self.intrinsic("smin", left.dtype, left.lanes, *self.level(left, right))
+
+    def maximum(self, left: Reg, right: Reg | int) -> Reg:
+        return self.intrinsic("smax", left.dtype, left.lanes, *self.level(left, right))
 
     def select(self, test: Reg, if_true: Reg | int | float, if_false: Reg | int | float) -> Reg:
         test, a, b = self.level(test, *self.level(if_true, if_false))

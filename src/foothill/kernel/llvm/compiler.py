@@ -1,5 +1,6 @@
 """The LLVM target's pipeline, and the kernels that come out of it."""
 
+import functools
 import math
 import os
 import sys
@@ -11,17 +12,17 @@ import llvmlite
 from foothill.kernel import cache, ir
 from foothill.kernel.bounds import Bounds
 from foothill.kernel.llvm import jit, schedule
+from foothill.kernel.llvm.dot import Routine, routines
 from foothill.kernel.llvm.emit import emit_module, scratch_locals
 from foothill.kernel.llvm.materialize import materialize
 from foothill.kernel.llvm.merge import merge_sweeps
-from foothill.kernel.llvm.processor import Processor, host
+from foothill.kernel.llvm.prepare import prepare_dots
+from foothill.kernel.llvm.processor import CACHE_LINE, Processor, host
 from foothill.kernel.printer import show
 from foothill.kernel.rewrite import Pass, remove_unused
 from foothill.kernel.verify import verify
 from foothill.runtime.tape import KernelCall, View
 
-PASSES: tuple[Pass, ...] = (remove_unused, materialize, merge_sweeps)
-CACHE_LINE = 64
 _DEBUG_STAGES = ("ir", "passes", "llvm", "asm")
 
 
@@ -54,8 +55,10 @@ class CompiledKernel:
         return KernelCall(self.name, self.entry, (*words, *offsets[:-1]), written, tasks, chunk, offsets[-1])
 
 
-def lower(function: ir.Function) -> ir.Function:
-    for run in PASSES:
+def lower(function: ir.Function, processor: Processor) -> ir.Function:
+    prepare = functools.update_wrapper(functools.partial(prepare_dots, processor=processor), prepare_dots)
+    passes: tuple[Pass, ...] = (remove_unused, materialize, prepare, merge_sweeps)
+    for run in passes:
         function = run(function)
         verify(function)
         if "passes" in _debug_stages():
@@ -67,19 +70,27 @@ def compile_function(function: ir.Function) -> CompiledKernel:
     processor, stages = host(), _debug_stages()
     if "ir" in stages:
         print(show(function), file=sys.stderr)
-    lowered = lower(function)
+    lowered = lower(function, processor)
     if "llvm" in stages:
         print(emit_module(lowered, processor), file=sys.stderr)
     if "asm" in stages:
         print(jit.assembly(emit_module(lowered, processor), processor), file=sys.stderr)
-    key = _cache_key(lowered, processor)
+    key = _cache_key(show(lowered), processor)
     code = cache.cached("kernels", key, lambda: jit.object_code(emit_module(lowered, processor), processor))
-    return CompiledKernel(lowered, jit.load(code))
+    called = [(routine.name, _routine_address(routine, processor)) for routine in routines(lowered, processor)]
+    return CompiledKernel(lowered, jit.load(code, routines=called))
 
 
-def _cache_key(lowered: ir.Function, processor: Processor) -> str:
+@functools.cache
+def _routine_address(routine: Routine, processor: Processor) -> int:
+    key = _cache_key(routine.name, processor)
+    code = cache.cached("kernels", key, lambda: jit.object_code(routine.module(processor), processor))
+    return jit.load(code, routine.name)
+
+
+def _cache_key(description: str, processor: Processor) -> str:
     compiler = (llvmlite.__version__, cache.source_digest(Path(__file__).parents[1]))
-    return "\n".join([*compiler, processor.triple, processor.cpu, *sorted(processor.features), show(lowered)])
+    return "\n".join([*compiler, processor.triple, processor.cpu, *sorted(processor.features), description])
 
 
 def _debug_stages() -> Sequence[str]:

@@ -1,8 +1,63 @@
-"""Matrix products of tiles."""
+"""Dots and packs as calls. Their routines are large, so each is compiled once and shared by every kernel."""
 
 from foothill.kernel import ir
-from foothill.kernel.llvm.evaluate import Evaluator
+from foothill.kernel.llvm import multiply, pack, products
+from foothill.kernel.llvm.assembly import constant
+from foothill.kernel.llvm.evaluate import ZERO, Evaluator
+from foothill.kernel.llvm.layouts import is_dense, window_of
+from foothill.kernel.llvm.processor import Processor
+
+Routine = multiply.Multiply | pack.Pack
+
+
+def routines(function: ir.Function, processor: Processor) -> list[Routine]:
+    """Those that a lowered kernel calls."""
+    nodes = list(ir.walk(function.body))
+    dots = [_multiplier(node, processor) for node in nodes if isinstance(node, ir.Dot)]
+    packs = [_packer(node) for node in nodes if isinstance(node, ir.Pack)]
+    return list(dict.fromkeys([*dots, *packs]))
+
+
+def _multiplier(dot: ir.Dot, processor: Processor) -> multiply.Multiply:
+    return multiply.Multiply(products.choose(processor, dot.left.dtype, dot.right.dtype))
+
+
+def _packer(node: ir.Pack) -> pack.Pack:
+    return pack.Pack(node.dtype.itemsize, node.group, not is_dense(window_of(node.operand), 1))
 
 
 def emit_dot(code: Evaluator, target: ir.Window, dot: ir.Dot) -> None:
-    raise ir.KernelError("the LLVM target has no dot yet", dot.source)
+    asm, routine = code.asm, _multiplier(dot, code.asm.processor)
+    left, right = window_of(dot.left), window_of(dot.right)
+    start = None if dot.start is None else window_of(dot.start)
+    is_packed, group = len(right.shape) == 3, routine.product.group
+    operands = multiply.Operands(
+        rows=code.dim(dot.shape[0]),
+        columns=code.dim(dot.shape[1]),
+        depth=code.dim(left.shape[1]),
+        left=code.address(left),
+        left_row=code.dim(left.strides[0]),
+        left_step=code.dim(left.strides[1] if group == 1 else group),
+        right=code.address(right),
+        right_panel=code.dim(right.strides[0] if is_packed else products.panel_width(asm.processor)),
+        right_step=code.dim(right.strides[-2]),
+        start="null" if start is None else code.address(start),
+        start_row=ZERO if start is None else code.dim(start.strides[0]),
+        result=code.address(target),
+        result_row=code.dim(target.strides[0]),
+        streams=constant(is_packed and not isinstance(right.buffer, ir.Local)),
+    )
+    asm.call(routine.name, operands)
+
+
+def emit_pack(code: Evaluator, target: ir.Window, node: ir.Pack) -> None:
+    routine, source = _packer(node), window_of(node.operand)
+    operands = pack.Operands(
+        depth=code.dim(source.shape[0]),
+        columns=code.dim(source.shape[1]),
+        source=code.address(source),
+        stride=code.dim(source.strides[1 if routine.dense_depth else 0]),
+        target=code.address(target),
+        target_panel=code.dim(target.strides[0]),
+    )
+    code.asm.call(routine.name, operands)

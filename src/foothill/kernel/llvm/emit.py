@@ -4,7 +4,7 @@ import torch
 
 from foothill.kernel import ir
 from foothill.kernel.llvm.assembly import Assembly, Reg, constant, type_name
-from foothill.kernel.llvm.dot import emit_dot
+from foothill.kernel.llvm.dot import emit_dot, emit_pack
 from foothill.kernel.llvm.evaluate import Evaluator
 from foothill.kernel.llvm.layouts import transposing_source
 from foothill.kernel.llvm.merge import is_scalar_read
@@ -65,6 +65,8 @@ def _emit_block(code: Evaluator, block: list[ir.Node]) -> None:
                 _emit_block(code, list(filter(is_scalar_read, node.body)))
             case ir.Store(value=ir.Dot() as dot):
                 emit_dot(code, node.window, dot)
+            case ir.Store(value=ir.Pack() as packed):
+                emit_pack(code, node.window, packed)
             case ir.Store() if source := transposing_source(node):
                 emit_transposing_copy(code, source, node.window)
             case ir.Value() if is_scalar_read(node):

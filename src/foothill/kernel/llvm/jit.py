@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -58,10 +59,12 @@ def _linker() -> Any:
 _loaded: dict[bytes, Any] = {}
 
 
-def load(code: bytes) -> int:
-    """The address of the kernel in `code`. It stays loaded, since tapes hold only the address."""
+def load(code: bytes, name: str = ENTRY, routines: Iterable[tuple[str, int]] = ()) -> int:
+    """The address of a function in `code`, which may call `routines`. It stays loaded: tapes hold only the address."""
     with _lock:
         if code not in _loaded:
-            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY)
+            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
+            for routine, address in routines:
+                library.import_symbol(routine, address)
             _loaded[code] = library.link(_linker(), f"kernel{next(_library_numbers)}")
-        return _loaded[code][ENTRY]
+        return _loaded[code][name]

@@ -21,6 +21,17 @@ def as_window(value: ir.Value) -> ir.Window | None:
     )
 
 
+def window_of(value: ir.Value) -> ir.Window:
+    """Like `as_window`, for a tile that `materialize` has put in memory."""
+    window = as_window(value)
+    assert window is not None
+    return window
+
+
+def is_dense(window: ir.Window, axis: int) -> bool:
+    return window.strides[axis] == 1 or window.shape[axis] == 1
+
+
 def dense_axis(window: ir.Window) -> int | None:
     """The last axis whose elements are known to be adjacent."""
     axes = reversed(range(len(window.shape)))

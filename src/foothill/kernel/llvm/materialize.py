@@ -95,21 +95,21 @@ class _Analysis:
         users = self.users[value]
         if isinstance(value, ir.Dot):
             return not self._is_stored_at_once(value)
-        if isinstance(value, ir.Reduce):
-            return True
+        if isinstance(value, ir.Reduce | ir.Pack):
+            return isinstance(value, ir.Reduce)
         if (window := as_window(value)) is not None:
             return is_transposed(window) and not all(map(self._takes_any_window, users))
         if _turns_lanes(value):  # its operand is kept, by the rule below, which makes this a transposing copy
             return not all(map(self._takes_any_window, users))
         return bool(value.shape) and any(
-            isinstance(user, ir.Dot)
+            isinstance(user, ir.Dot | ir.Pack)
             or _turns_lanes(user)
             or (isinstance(user, ir.Store) and is_transposed(user.window))
             for user in users
         )
 
     def _takes_any_window(self, user: ir.Node) -> bool:
-        return isinstance(user, ir.Store | ir.Dot | ir.Rearrange)
+        return isinstance(user, ir.Store | ir.Dot | ir.Pack | ir.Rearrange)
 
     def _is_stored_at_once(self, dot: ir.Dot) -> bool:
         between = self.order[self.position[dot] + 1 : self.position[dot] + 3]
@@ -132,7 +132,7 @@ class _Analysis:
     def _should_keep(self, value: ir.Value, uses: set[_Use]) -> bool:
         if isinstance(value, ir.Read) and any(self._is_overwritten(value, use) for use in uses):
             return True
-        if as_window(value) is not None and any(isinstance(user, ir.Dot) for user in self.users[value]):
+        if as_window(value) is not None and any(isinstance(user, ir.Dot | ir.Pack) for user in self.users[value]):
             return False
         if any(use.broadcast or self.loops[use.root] != self.loops[value] for use in uses):
             return self.cost[value] > WORTH_REPEATING and not _broadcasts(value)
@@ -154,7 +154,7 @@ class _Analysis:
 def _is_aligned(node: ir.Node, operand: ir.Value) -> bool:
     if isinstance(node, ir.Dot):
         return operand is not node.left and operand is not node.right
-    return not isinstance(node, ir.Rearrange) or keeps_positions(node)
+    return keeps_positions(node) if isinstance(node, ir.Rearrange) else not isinstance(node, ir.Pack)
 
 
 class _Keeper(Rewriter):

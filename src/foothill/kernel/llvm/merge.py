@@ -82,7 +82,7 @@ def _merge(block: list[ir.Node]) -> list[ir.Node]:
             merged.append(dataclasses.replace(node, body=_merge(node.body)))
         elif isinstance(node, ir.Value):
             (sweep.body if sweep else merged).append(node)
-        elif not isinstance(node, ir.Write) or isinstance(node.value, ir.Dot) or transposing_source(node):
+        elif not isinstance(node, ir.Write) or isinstance(node.value, ir.Dot | ir.Pack) or transposing_source(node):
             merged.append(node)
         elif sweep and _can_join(sweep, node):
             sweep.body.append(node)

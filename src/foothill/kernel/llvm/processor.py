@@ -8,6 +8,8 @@ import llvmlite.binding as llvm
 
 from foothill.kernel.ir import KernelError
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Processor:

@@ -8,14 +8,14 @@ from foothill.kernel.llvm.assembly import Assembly, Reg
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator
 from foothill.kernel.llvm.layouts import dense_axis
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def emit_transposing_copy(code: Evaluator, source: ir.Window, target: ir.Window) -> None:
     asm = code.asm
     along, across = dense_axis(source), dense_axis(target)
     assert along is not None and across is not None
-    dtype = _BITS[target.buffer.dtype.itemsize]
+    dtype = BITS[target.buffer.dtype.itemsize]
     side = asm.processor.lanes // 2 if dtype.itemsize == 8 else asm.processor.lanes
     columns, rows = code.dim(target.shape[along]), code.dim(target.shape[across])
     source_step, target_step = code.dim(source.strides[across]), code.dim(target.strides[along])

@@ -1,0 +1,189 @@
+"""The routine that multiplies two matrices in cache, a block of accumulator registers at a time.
+
+Every element is summed in the order of the depth, so its bits depend neither on the other sizes nor on the blocking.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from foothill.kernel.llvm import products
+from foothill.kernel.llvm.access import prefetch, read, write
+from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant
+from foothill.kernel.llvm.processor import CACHE_LINE, Processor
+from foothill.kernel.llvm.products import ROWS, Product
+
+HEIGHTS = (ROWS, 4, 2, 1)  # any number of rows is a sum of these
+_RAGGED_ROWS = 8 * ROWS  # how many rows have their last, incomplete group copied at once
+_ZERO = constant(0)
+
+
+class Operands(NamedTuple):
+    """The routine's arguments: result = start + left @ right. A str is an address, and strides count elements."""
+
+    rows: Reg
+    columns: Reg
+    depth: Reg
+    left: str
+    left_row: Reg
+    left_step: Reg  # from one group to the next along the depth
+    right: str
+    right_panel: Reg
+    right_step: Reg
+    start: str  # null for zero
+    start_row: Reg
+    result: str
+    result_row: Reg
+    streams: Reg  # 1 if the memory after each panel is the next to be needed, and is not in cache
+
+
+class Multiply(NamedTuple):
+    product: Product
+
+    @property
+    def name(self) -> str:
+        return f"multiply.{self.product.instruction}.{str(self.product.right).removeprefix('torch.')}"
+
+    def module(self, processor: Processor) -> str:
+        asm = Assembly(processor)
+        given = asm.parameters(Operands)
+        _emit_whole_groups(asm, self.product, given)
+        if self.product.group > 1:
+            self._emit_last_group(asm, given)
+        return asm.text(asm.call_text(self.name, given))
+
+    def _emit_last_group(self, asm: Assembly, given: Operands) -> None:
+        """Nothing past the end of a left row may be read, so an incomplete group is copied and filled with zeros."""
+        product, group = self.product, self.product.group
+        whole, rest = asm.binary("sdiv", given.depth, group), asm.binary("srem", given.depth, group)
+        staged = asm.stack(f"[{_RAGGED_ROWS} x i32]")
+        with asm.when(asm.binary("icmp sgt", rest, 0)), asm.loop(_ZERO, given.rows, _RAGGED_ROWS) as first:
+            rows = asm.minimum(asm.binary("sub", given.rows, first), _RAGGED_ROWS)
+            left = _offset(asm, given.left, product.left, (first, given.left_row), (whole, given.left_step))
+            with asm.loop(_ZERO, rows) as row:
+                source = _offset(asm, left, product.left, (row, given.left_row))
+                values = read(asm, source, product.left, group, asm.first_lanes(rest, group))
+                write(asm, asm.advance(staged, row, torch.int32), values, None)
+            result = _offset(asm, given.result, product.total, (first, given.result_row))
+            last = given._replace(
+                rows=rows,
+                depth=constant(group),
+                left=staged,
+                left_row=constant(group),
+                right=_offset(asm, given.right, product.right, (whole, given.right_step)),
+                start=result,
+                start_row=given.result_row,
+                result=result,
+                streams=_ZERO,
+            )
+            asm.emit(f"call void {asm.call_text(self.name, last)}")
+
+
+def _offset(asm: Assembly, address: str, dtype: torch.dtype, *terms: tuple[Reg | int, Reg | int]) -> str:
+    for count, stride in terms:
+        elements = asm.binary("mul", constant(count) if isinstance(count, int) else count, stride)
+        address = asm.advance(address, elements, dtype)
+    return address
+
+
+def _emit_whole_groups(asm: Assembly, product: Product, given: Operands) -> None:
+    lanes, width = asm.processor.lanes, products.panel_width(asm.processor)
+    steps = asm.binary("sdiv", given.depth, product.group)
+    # The blocks of rows share the work of fetching the next panel, a little at each step.
+    row_blocks = asm.maximum(asm.binary("sdiv", given.rows, ROWS), 1)
+    share = asm.binary(
+        "sdiv", asm.binary("add", row_blocks, width * product.group * product.right.itemsize - 1), row_blocks
+    )
+    pace = asm.binary("mul", asm.minimum(share, CACHE_LINE), given.streams)
+    with asm.loop(_ZERO, given.columns, width) as column:
+        right = _offset(asm, given.right, product.right, (asm.binary("udiv", column, width), given.right_panel))
+        after = _offset(asm, right, product.right, (asm.binary("mul", steps, given.streams), given.right_step))
+        columns = asm.minimum(asm.binary("sub", given.columns, column), width)
+        needed = asm.binary("udiv", asm.binary("add", columns, lanes - 1), lanes)
+        for vectors in range(products.vectors_across(asm.processor), 0, -1):
+            with asm.when(asm.binary("icmp eq", needed, vectors)):
+                last_lanes = asm.binary("sub", columns, (vectors - 1) * lanes)
+                panel = _Panel(asm, product, given, right, column, steps, vectors, last_lanes, after, pace)
+                panel.emit()
+
+
+class _Panel(NamedTuple):
+    """All the rows of the result, over the columns of one panel."""
+
+    asm: Assembly
+    product: Product
+    given: Operands
+    right: str
+    column: Reg
+    steps: Reg
+    vectors: int
+    last_lanes: Reg  # how much of the last vector lies inside the result
+    upcoming: str
+    pace: Reg  # bytes of `upcoming` to fetch at each step
+
+    def emit(self) -> None:
+        asm, done, fetched = self.asm, Cell(self.asm, _ZERO), Cell(self.asm, _ZERO)
+        mask = asm.first_lanes(self.last_lanes, asm.processor.lanes)
+        masks = [*[None] * (self.vectors - 1), mask]
+        for height in HEIGHTS:
+            with asm.loop(done.get(), asm.binary("sub", self.given.rows, height - 1), height) as row:
+                totals = self._start(row, height, masks)
+                with asm.loop(_ZERO, self.steps) as step:
+                    prefetch(asm, asm.advance(self.upcoming, fetched.get(), torch.uint8))
+                    fetched.set(asm.binary("add", fetched.get(), self.pace))
+                    self._step(row, step, totals, masks)
+                self._finish(row, totals, masks)
+                done.set(asm.binary("add", row, height))
+
+    def _addresses(self, matrix: str, stride: Reg, row: Reg, below: int) -> list[str]:
+        asm, dtype = self.asm, self.product.total
+        first = _offset(asm, matrix, dtype, (row, stride), (self.column, 1), (below, stride))
+        return [asm.advance(first, constant(i * asm.processor.lanes), dtype) for i in range(self.vectors)]
+
+    def _start(self, row: Reg, height: int, masks: list[Reg | None]) -> list[list[Cell]]:
+        asm, given, dtype, lanes = self.asm, self.given, self.product.total, self.asm.processor.lanes
+        totals = [[Cell(asm, constant(0, dtype, lanes)) for _ in masks] for _ in range(height)]
+        with asm.when(asm.value(f"icmp ne ptr {given.start}, null", torch.bool)):
+            for below, cells in enumerate(totals):
+                addresses = self._addresses(given.start, given.start_row, row, below)
+                for cell, address, mask in zip(cells, addresses, masks, strict=True):
+                    cell.set(read(asm, address, dtype, lanes, mask))
+        return totals
+
+    def _step(self, row: Reg, step: Reg, totals: list[list[Cell]], masks: list[Reg | None]) -> None:
+        asm, given, product, lanes = self.asm, self.given, self.product, self.asm.processor.lanes
+        elements = lanes * product.group
+        first = _offset(asm, self.right, product.right, (step, given.right_step))
+        rights = []
+        for i, mask in enumerate(masks):
+            address = asm.advance(first, constant(i * elements), product.right)
+            loaded = read(
+                asm, address, product.right, elements, mask if reads_in_place(asm.processor, product) else None
+            )
+            rights.append(products.widen_right(asm, product, loaded))
+        for below, cells in enumerate(totals):
+            terms = (row, given.left_row), (below, given.left_row), (step, given.left_step)
+            word = read(asm, _offset(asm, given.left, product.left, *terms), product.total, 1, None)
+            left = asm.convert("bitcast", asm.splat(word, lanes), product.left, elements)
+            for cell, right in zip(cells, rights, strict=True):
+                cell.set(products.accumulate(asm, product, cell.get(), left, right))
+
+    def _finish(self, row: Reg, totals: list[list[Cell]], masks: list[Reg | None]) -> None:
+        asm, given = self.asm, self.given
+        last: list[tuple[str, Reg]] = []
+        for below, cells in enumerate(totals):
+            addresses = self._addresses(given.result, given.result_row, row, below)
+            *whole, final = zip(addresses, (cell.get() for cell in cells), strict=True)
+            last.append(final)
+            for address, value in whole:
+                write(asm, address, value, None)
+        is_full = asm.binary("icmp eq", self.last_lanes, asm.processor.lanes)  # masked stores are slow before AVX-512
+        for test, mask in ((is_full, None), (asm.binary("xor", is_full, True), masks[-1])):
+            with asm.when(test):
+                for address, value in last:
+                    write(asm, address, value, mask)
+
+
+def reads_in_place(processor: Processor, product: Product) -> bool:
+    """Whether the right operand may be plain rows. Otherwise it must be panels, whose last vector is read whole."""
+    return product.group == 1 and processor.masks(product.right.itemsize)

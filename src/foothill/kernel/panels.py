@@ -1,0 +1,65 @@
+"""A right operand of `dot`, already in the layout that the processor reads fastest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from foothill.kernel import ir, tracing
+from foothill.kernel.control import ceil_div
+from foothill.kernel.memory import Ref, Span, local
+from foothill.kernel.tiles import Size, Tile
+
+if TYPE_CHECKING:
+    from foothill.kernel.llvm.processor import Processor
+
+
+class PanelFormat(NamedTuple):
+    width: int  # columns of a panel
+    group: int  # neighbours along the depth that one instruction takes together
+    rows: int  # a left operand runs fastest with a multiple of this many rows
+    left: torch.dtype  # a left operand of this type, with dense rows, is read in place
+
+    def shape(self, depth: Size, columns: Size) -> tuple[Size, Size, int]:
+        """Of the contiguous tensor that holds a matrix as panels."""
+        return ceil_div(columns, self.width), ceil_div(depth, self.group), self.width * self.group
+
+
+def panel_format(dtype: torch.dtype, processor: Processor | None = None) -> PanelFormat:
+    """For a product of two matrices of `dtype`, on this machine unless `processor` is given."""
+    from foothill.kernel.llvm import processor as processors  # importing LLVM is slow, so wait for a kernel
+    from foothill.kernel.llvm import products
+
+    processor = processor or processors.host()
+    product = products.choose(processor, dtype, dtype)
+    return PanelFormat(products.panel_width(processor), product.group, products.ROWS, product.left)
+
+
+@dataclass(frozen=True, eq=False)
+class Panels:
+    """A matrix with `columns` columns, in memory of the shape that its format gives."""
+
+    ref: Ref
+    columns: Size
+    format: PanelFormat
+
+    @staticmethod
+    def local(dtype: torch.dtype, depth: Size, columns: Size, processor: Processor | None = None) -> Panels:
+        form = panel_format(dtype, processor)
+        return Panels(local(dtype, form.shape(depth, columns), dense=True), columns, form)
+
+    def __getitem__(self, spans: tuple[Span, Span]) -> Panels:
+        """Part of the depth, from the start of a group, and part of the columns, from the start of a panel."""
+        depth, columns = spans
+        panels, groups, _ = self.format.shape(depth.length, columns.length)
+        first_panel, first_group = columns.start // self.format.width, depth.start // self.format.group
+        return replace(self, ref=self.ref[Span(first_panel, panels), Span(first_group, groups)], columns=columns.length)
+
+    def store(self, matrix: Tile) -> None:
+        if matrix.ndim != 2:
+            raise tracing.error(f"panels hold a 2-D tile, not one of rank {matrix.ndim}")
+        window, dtype, trace = self.ref.window(), self.ref.dtype, tracing.current()
+        packed = trace.add(ir.Pack(dtype, window.shape, matrix.to(dtype).value, self.format.group))
+        trace.add(ir.Store(window, packed))
