@@ -1,0 +1,1 @@
+"""Dense, variable-length and sparse attention."""

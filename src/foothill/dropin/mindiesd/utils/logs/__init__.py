@@ -1,0 +1,3 @@
+from mindiesd.utils.logs.logging import logger
+
+__all__ = ["logger"]

@@ -1,0 +1,131 @@
+"""The operators that MindIE-SD adds to the card's own, as `torch.ops.mindiesd`."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foothill.fused.attention.core import Attention, attend
+from foothill.fused.attention.layouts import check_heads, from_bnsd, join, spans, to_bnsd
+from foothill.fused.attention.masks import UNLIMITED, Mask
+from foothill.fused.block_sparse import in_blocks
+from foothill.fused.checks import FLOATS, check_broadcast, check_choice, check_tensor, require
+from foothill.fused.define import fused_op
+from foothill.fused.dtypes import limits, narrow
+
+
+@fused_op(namespace="mindiesd", differentiable=True, takes_cpu=True)
+def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    """x·scale + y, rounded once."""
+    check_tensor("x", x, (*FLOATS, torch.float64))
+    check_broadcast("y", y, x.shape)
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    return (x.to(wide) * scale + y.to(wide)).to(dtype)
+
+
+def _affine_in_float(shape: list[int], weight: Tensor | None, bias: Tensor | None) -> list[Tensor | None]:
+    check_tensor("weight", weight, FLOATS, shape=shape)
+    check_tensor("bias", bias, FLOATS, shape=shape)
+    return [None if tensor is None else tensor.float() for tensor in (weight, bias)]
+
+
+@fused_op(namespace="mindiesd", differentiable=True)
+def layernorm(
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """LayerNorm, whose parameters may have another type than its input."""
+    check_tensor("input", input, FLOATS, range(1, 9))
+    require(
+        list(input.shape[-len(normalized_shape) :]) == list(normalized_shape),
+        f"input of shape {list(input.shape)} must end in normalized_shape, {list(normalized_shape)}",
+    )
+    weight, bias = _affine_in_float(normalized_shape, weight, bias)
+    return F.layer_norm(input.float(), normalized_shape, weight, bias, eps).to(input.dtype)
+
+
+@fused_op(namespace="mindiesd", differentiable=True)
+def adaln(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """LayerNorm(x)·(1 + scale) + shift, where x is [B, S, H] and the others are [B, H] or broadcast to x."""
+    check_tensor("x", x, FLOATS, [3])
+
+    def modulation(name: str, tensor: Tensor) -> Tensor:
+        check_tensor(name, tensor, FLOATS, (2, 3))
+        tensor = tensor[:, None] if tensor.ndim == 2 else tensor
+        check_broadcast(name, tensor, x.shape)
+        return tensor.float()
+
+    weight, bias = _affine_in_float([x.shape[-1]], weight, bias)
+    normalised = F.layer_norm(x.float(), x.shape[-1:], weight, bias, epsilon)
+    return (normalised * (1 + modulation("scale", scale)) + modulation("shift", shift)).to(x.dtype)
+
+
+def _heads(query: Tensor, key: Tensor, value: Tensor, layout: str) -> list[Tensor]:
+    check_tensor("query", query, FLOATS)
+    check_tensor("key", key, [query.dtype])
+    check_tensor("value", value, [query.dtype])
+    heads = [to_bnsd(name, x, layout, 0) for name, x in (("query", query), ("key", key), ("value", value))]
+    check_heads(heads[0], heads[1], heads[2], 768)
+    return heads
+
+
+@fused_op(namespace="mindiesd", differentiable=True)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: str,
+    scale: float,
+    visible: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """`npu_fusion_attention` without its softmax statistics, and with a mask that is true where a query attends."""
+    check_choice("layout", layout, ("BNSD", "BSND"))
+    query, key, value = _heads(query, key, value, layout)
+    hidden = None
+    if visible is not None:
+        check_tensor("visible", visible, [torch.bool], shape=[None, None, query.shape[2], key.shape[2]])
+        check_broadcast("visible", visible, [*query.shape[:3], key.shape[2]])
+        hidden = ~visible
+    mask = Mask(after=0 if causal else UNLIMITED, hidden=hidden)
+    return from_bnsd(attend(Attention(query, key, value, scale, mask)).out, layout)
+
+
+@fused_op(namespace="mindiesd", differentiable=True, depends="lengths")
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, query_ends: list[int], key_ends: list[int], scale: float, causal: bool
+) -> Tensor:
+    """Attention within each sequence of [T, N, D] tensors. A causal mask is aligned at the sequence's end."""
+    query, key, value = _heads(query, key, value, "TND")
+    require(len(query_ends) == len(key_ends), "query_ends and key_ends must have the same length")
+    parts = []
+    for rows, columns in zip(
+        spans("query_ends", query_ends, query.shape[2]), spans("key_ends", key_ends, key.shape[2]), strict=True
+    ):
+        q, k, v = query[:, :, rows], key[:, :, columns], value[:, :, columns]
+        mask = Mask(after=k.shape[2] - q.shape[2] if causal else UNLIMITED)
+        parts.append(from_bnsd(attend(Attention(q, k, v, scale, mask)).out, "TND"))
+    return join(parts, 0, query.shape[2])
+
+
+@fused_op(namespace="mindiesd")
+def round_to_float8(x: Tensor, tokens: int) -> Tensor:
+    """What remains of a BNSD tensor in float8_e4m3fn, with a scale for each block of `tokens` by 128 values."""
+    check_tensor("x", x, FLOATS, [4])
+    require(tokens > 0, f"tokens must be positive, but is {tokens}")
+    blocks = in_blocks(in_blocks(x.float(), min(128, x.shape[3]), -1), tokens, -3)
+    scale = blocks.abs().amax((-3, -1), keepdim=True) / limits(torch.float8_e4m3fn)[1]
+    rounded = narrow(torch.where(scale > 0, blocks / scale, 0), torch.float8_e4m3fn).float() * scale
+    return rounded.flatten(-2).flatten(2, 3)[:, :, : x.shape[2], : x.shape[3]].to(x.dtype)
