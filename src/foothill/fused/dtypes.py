@@ -103,3 +103,16 @@ def power_of_two(exponents: Tensor) -> Tensor:
     """The float32 values of e8m0 scales, which may be held as uint8."""
     biased = exponents.view(torch.uint8).float()
     return torch.where(biased == 255, torch.nan, torch.exp2(biased - 127))
+
+
+def truncated_to_19_bits(scale: Tensor, nearest: bool = False) -> Tensor:
+    """A float32 with the 10 bits of mantissa that the card's matrix unit keeps of a scale."""
+    bits = scale.view(torch.int32)
+    if nearest:
+        bits = bits + 0xFFF + (bits >> 13 & 1)
+    return (bits & -0x2000).view(torch.float32)
+
+
+def scale_offset(scale: Tensor) -> Tensor:
+    """The signed 9-bit offset inside an int64 scale."""
+    return (scale.view(torch.int64) << 18 >> 55).float()

@@ -47,3 +47,45 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-
     check_tensor("gamma", gamma, [x1.dtype])
     y, rstd = rms_norm(total, gamma, epsilon)
     return y.to(x1.dtype), rstd, total.to(x1.dtype)
+
+
+@fused_op()
+def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """`npu_rms_norm` with 1 + gamma for its weight."""
+    check_tensor("gamma", gamma, [self.dtype])
+    return npu_rms_norm(self, 1 + gamma.float(), epsilon)
+
+
+@fused_op(differentiable=True)
+def npu_add_layer_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = 1e-5, additional_output: bool = False
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """LayerNorm of x1 + x2, its mean and rstd, and the sum, which the card fills only with `additional_output`."""
+    total = residual_sum(x1, x2)
+    check_tensor("gamma", gamma, FLOATS)
+    check_tensor("beta", beta, FLOATS, shape=gamma.shape)
+    mean = total.mean(normalised_dims(total, gamma), keepdim=True)
+    y, rstd = rms_norm(total - mean, gamma, epsilon)
+    return (y + beta.float()).to(x1.dtype), mean.detach(), rstd.detach(), total.to(x1.dtype)
+
+
+@fused_op()
+def npu_group_norm_silu(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float = 1e-5
+) -> tuple[Tensor, Tensor, Tensor]:
+    """SiLU of GroupNorm, and each group's mean and rstd."""
+    check_tensor("input", input, FLOATS, range(2, 9))
+    batch, channels = input.shape[:2]
+    require(group > 0 and channels % group == 0, f"group must divide the {channels} channels, but is {group}")
+    check_tensor("weight", weight, FLOATS, shape=[channels])
+    check_tensor("bias", bias, FLOATS, shape=[channels])
+    x = input.float().reshape(batch, group, channels // group, input.shape[2:].numel())
+    mean = x.mean((2, 3), keepdim=True)
+    rstd = torch.rsqrt((x - mean).square().mean((2, 3), keepdim=True) + eps)
+    y = (x - mean) * rstd
+    if weight is not None:
+        y = y * weight.float().view(group, -1, 1)
+    if bias is not None:
+        y = y + bias.float().view(group, -1, 1)
+    mean, rstd = (statistic.view(batch, group).to(input.dtype) for statistic in (mean, rstd))
+    return torch.nn.functional.silu(y).to(input.dtype).reshape(input.shape), mean, rstd
