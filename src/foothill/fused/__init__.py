@@ -1,6 +1,19 @@
 """The card's fused operators, each written once as a torch composition. Importing this defines `torch.ops.npu`."""
 
-from foothill.fused import activations, attention, caches, grouped, logits, matmul, mla, moe, norms, quantise, rotary  # noqa: F401
+from foothill.fused import (  # noqa: F401
+    activations,
+    attention,
+    caches,
+    dual_level,
+    grouped,
+    logits,
+    matmul,
+    mla,
+    moe,
+    norms,
+    quantise,
+    rotary,
+)
 from foothill.fused.define import OPERATORS, fused_op
 
 __all__ = ["OPERATORS", "fused_op"]

@@ -9,10 +9,11 @@ from torch import Tensor
 from foothill.fused.attention.core import Attention, attend
 from foothill.fused.attention.layouts import check_heads, from_bnsd, join, spans, to_bnsd
 from foothill.fused.attention.masks import UNLIMITED, Mask
-from foothill.fused.block_sparse import in_blocks
 from foothill.fused.checks import FLOATS, check_broadcast, check_choice, check_tensor, require
 from foothill.fused.define import fused_op
-from foothill.fused.dtypes import limits, narrow
+from foothill.fused.dtypes import CARD_CODES
+from foothill.fused.matmul import spread
+from foothill.fused.quantise import npu_dynamic_block_quant
 
 
 @fused_op(namespace="mindiesd", differentiable=True, takes_cpu=True)
@@ -123,9 +124,7 @@ def packed_attention(
 @fused_op(namespace="mindiesd")
 def round_to_float8(x: Tensor, tokens: int) -> Tensor:
     """What remains of a BNSD tensor in float8_e4m3fn, with a scale for each block of `tokens` by 128 values."""
-    check_tensor("x", x, FLOATS, [4])
-    require(tokens > 0, f"tokens must be positive, but is {tokens}")
-    blocks = in_blocks(in_blocks(x.float(), min(128, x.shape[3]), -1), tokens, -3)
-    scale = blocks.abs().amax((-3, -1), keepdim=True) / limits(torch.float8_e4m3fn)[1]
-    rounded = narrow(torch.where(scale > 0, blocks / scale, 0), torch.float8_e4m3fn).float() * scale
-    return rounded.flatten(-2).flatten(2, 3)[:, :, : x.shape[2], : x.shape[3]].to(x.dtype)
+    check_tensor("x", x, ranks=[4])
+    y, scale = npu_dynamic_block_quant(x.flatten(0, 1), dst_type=CARD_CODES["float8_e4m3fn"], row_block_size=tokens)
+    scale = spread("scale", spread("scale", scale, 1, x.shape[2], tokens), 2, x.shape[3], 128)
+    return (y.float() * scale).to(x.dtype).unflatten(0, x.shape[:2])
