@@ -117,7 +117,7 @@ class Call {
   }
 
  private:
-  c10::ArrayRef<IValue> arguments() const { return {stack_.data() + first_, schema_.size()}; }
+  c10::ArrayRef<IValue> arguments() const { return c10::ArrayRef<IValue>(stack_).slice(first_, schema_.size()); }
   bool writes(size_t index) const { return index + kCountedBits < 64 && traits_ >> (index + kCountedBits) & 1; }
 
   void scan(const IValue& value, size_t index) {
