@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from foothill.runtime.tape import View
+import torch
+
+from foothill.runtime.tape import TapeBuilder, View
 
 
 def memory_order(view: View) -> list[int]:
@@ -44,3 +46,10 @@ def fill_tile(tile: Sequence[int], shape: Sequence[int], elements: int) -> list[
     for axis in reversed(range(len(shape))):
         filled[axis] = max(1, min(shape[axis], filled[axis] * max(1, elements // math.prod(filled))))
     return filled
+
+
+def empty_like(tape: TapeBuilder, view: View, dtype: torch.dtype | None = None) -> View:
+    """Dense memory whose axes lie in the view's order, or are contiguous if the view broadcasts."""
+    order = memory_order(view) if all(view.strides) else list(range(view.ndim))
+    dense = tape.empty(dtype or view.dtype, [view.shape[axis] for axis in order])
+    return dense.permute([order.index(axis) for axis in range(view.ndim)])

@@ -1,0 +1,101 @@
+"""Flash attention: a running softmax over blocks of keys, so that the score matrix never exists."""
+
+from typing import NamedTuple
+
+import torch
+
+from foothill.kernel import language as tl
+from foothill.ops.attention.problem import UNLIMITED, Band, Problem, even_block, or_zero
+from foothill.runtime.tape import TapeBuilder, View
+
+FEW_ROWS = 4  # up to here, a vector of queries would be mostly empty
+ROW_BLOCK = 64
+KEY_BLOCK = 128
+
+
+class Outputs(NamedTuple):
+    out: View
+    largest: View | None  # [batch, heads, rows] in float32: the largest score of each row, or -inf
+    lse: View  # the same: log(sum(exp(scores))), or 0 in a row that sees no key
+
+
+@tl.kernel
+def attention(
+    inputs: tuple[tl.Ref, tl.Ref, tl.Ref, tl.Ref | None],
+    outputs: tuple[tl.Ref, tl.Ref | None, tl.Ref],
+    scale: tl.Tile,
+    band: tuple[tl.Tile, tl.Tile] | None,
+    blocks: tuple[tl.Tile, tl.Tile],
+    *,
+    few_rows: bool,
+    scales_first: bool,
+) -> None:
+    """Lanes run along the queries, so that a row's maximum and sum need no shuffle. With few rows, along the keys."""
+    query, key, value, bias = inputs
+    out, largest_out, lse = outputs
+    key_axis = int(few_rows)
+    order = (0, 1) if few_rows else (1, 0)  # turns [rows, anything] into the kernel's orientation, and back
+    batches, key_heads, group, row_count, _ = query.shape
+    for batch, head, member, rows in tl.parallel(batches, key_heads, group, tl.Blocks(row_count, blocks[0])):
+        at = (batch, head, member, rows)
+        queries = query[at].permute(*order).load()
+        largest = tl.variable(tl.full([rows.length], -torch.inf, torch.float32))
+        total = tl.variable(tl.full([rows.length], 0.0, torch.float32))
+        blend = tl.variable(tl.full(out[at].permute(*order).shape, 0.0, torch.float32))
+        seen = Band(*band).keys_seen(rows, key.shape[2]) if band else tl.Span(0, key.shape[2])
+        # Unscaled scores have the same maximum, so one pass over them is saved.
+        late_scale = 1.0 if scales_first else scale
+        for block in tl.loop(tl.Blocks(seen.length, blocks[1])):
+            keys = tl.Span(seen.start + block.start, block.length)
+            key_tile, values = key[batch, head, keys].load(), value[batch, head, keys]
+            scores = tl.variable((queries.unsqueeze(1) * key_tile).sum(2) if few_rows else tl.dot(key_tile, queries))
+            if scales_first:
+                scores.store(scores.load() * scale + (bias[(*at, keys)].permute(*order).load() if bias else 0.0))
+            if band:
+                Band(*band).hide_outside(scores, rows, keys, key_axis)
+
+            grown = tl.variable(tl.maximum(largest.load(), scores.load().max(key_axis)))
+            shift = tl.variable(or_zero(grown.load())).load()
+            decay = tl.variable(tl.exp((largest.load() - shift) * late_scale)).load()
+            largest.store(grown.load())
+            scores.store(tl.exp((scores.load() - shift.unsqueeze(key_axis)) * late_scale))
+            total.store(tl.fma(total.load(), decay, scores.load().sum(key_axis)))
+            blend.store(blend.load() * decay.unsqueeze(key_axis))
+            if few_rows:
+                blend.store(blend.load() + (scores.load().unsqueeze(2) * values.load()).sum(1))
+            else:
+                weights = scores.load().to(value.dtype) if value.dtype == torch.bfloat16 else scores.load()
+                blend.store(tl.dot(values.permute(1, 0).load(), weights, blend.load()))
+
+        divisor = tl.where(total.load() == 0, 1.0, total.load())
+        out[at].permute(*order).store(blend.load() * (1.0 / divisor).unsqueeze(key_axis))
+        lse[at].store(or_zero(largest.load()) * late_scale + tl.log(divisor))
+        if largest_out:
+            largest_out[at].store(largest.load() * late_scale)
+
+
+def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs) -> None:
+    rows, keys = problem.query.shape[2], problem.key.shape[2]
+    key, value = problem.key, problem.value
+    band = None if problem.before >= rows - 1 and problem.after >= keys - 1 else (problem.before, problem.after)
+
+    def per_row(view: View | None) -> View | None:
+        if view is None:
+            return None
+        view = problem.grouped(view)
+        # When decoding, the heads of a group are the rows of one tile, so their keys are read once.
+        return view.permute([0, 1, 3, 2, *range(4, view.ndim)]) if rows == 1 and band is None else view
+
+    query = per_row(problem.query)
+    assert query is not None
+    blocks = (min(ROW_BLOCK, query.shape[3]), even_block(keys, KEY_BLOCK, 4))
+    attention.launch(
+        tape,
+        (query, key, value, per_row(problem.bias)),
+        tuple(map(per_row, outputs)),
+        float(problem.scale),
+        band and tuple(min(edge, UNLIMITED) for edge in band),
+        blocks,
+        few_rows=query.shape[3] <= FEW_ROWS,
+        scales_first=problem.bias is not None or not 1e-20 < problem.scale < 1e20,
+    )
