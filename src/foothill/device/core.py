@@ -1,6 +1,7 @@
 """Turns the npu device on, and holds the state that `torch.npu` presents."""
 
 import os
+import re
 import types
 import warnings
 
@@ -16,6 +17,7 @@ MAX_DEVICES = 16
 _library = torch.library.Library("aten", "IMPL")
 _failure: str | None = "the npu device is not active: import torch_npu"
 _activated = False
+_ids: list[int] | None = None  # of the visible devices, once the first use has fixed them
 
 
 def activate(module: types.ModuleType) -> None:
@@ -33,7 +35,7 @@ def activate(module: types.ModuleType) -> None:
 
 
 def _register(module: types.ModuleType) -> None:
-    count = _configured_count()
+    count = len(_visible_ids())
     other = torch._C._get_privateuse1_backend_name()
     if other != "privateuseone":
         torch.npu = module  # type: ignore[attr-defined]
@@ -54,14 +56,24 @@ def _register(module: types.ModuleType) -> None:
     chips.on_change.append(_size_memory)
 
 
-def _configured_count() -> int:
+def _visible_ids() -> list[int]:
+    if _ids is not None:
+        return _ids
+    setting = os.environ.get("FOOTHILL_DEVICES")
+    if setting and not (setting.isdecimal() and int(setting) <= MAX_DEVICES):
+        raise ValueError(f"FOOTHILL_DEVICES must be a number from 0 to {MAX_DEVICES}, not {setting!r}")
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-    if visible is not None:
-        return min(MAX_DEVICES, len([item for item in visible.split(",") if item.strip()]))
-    count = os.environ.get("FOOTHILL_DEVICES") or "1"
-    if not count.isdecimal() or int(count) > MAX_DEVICES:
-        raise ValueError(f"FOOTHILL_DEVICES must be a number from 0 to {MAX_DEVICES}, not {count!r}")
-    return int(count)
+    if visible is None:
+        return list(range(int(setting or 1)))
+    # As on the card, the list ends at the first entry that is not a device, and ids that do not rise void it.
+    ids: list[int] = []
+    for entry in re.split(r"[^0-9,]", visible)[0].split(","):
+        if not entry or int(entry) >= int(setting or MAX_DEVICES):
+            break
+        if ids and int(entry) <= ids[-1]:
+            return []
+        ids.append(int(entry))
+    return ids
 
 
 def _size_memory() -> None:
@@ -73,14 +85,31 @@ def is_active() -> bool:
     return _failure is None
 
 
+def is_initialized() -> bool:
+    return _ids is not None
+
+
 def require() -> None:
-    """Raises, with the remedy, unless the device works."""
-    if _failure is not None:
-        raise RuntimeError(_failure)
+    """Fixes which devices are visible, at their first use. Raises, with the remedy, unless the device works."""
+    global _ids
+    if _ids is None:
+        if _failure is not None:
+            raise RuntimeError(_failure)
+        if device_count() == 0:
+            raise RuntimeError("there is no npu device: see ASCEND_RT_VISIBLE_DEVICES and FOOTHILL_DEVICES")
+        _ids = _visible_ids()
 
 
 def device_count() -> int:
-    return native().device_count() if is_active() else 0
+    if not is_active():
+        return 0
+    count = len(_visible_ids())
+    native().set_device_count(count)
+    return count
+
+
+def physical_id(index: int) -> int:
+    return _visible_ids()[index]
 
 
 def set_memory_limit(index: int, nbytes: int) -> None:

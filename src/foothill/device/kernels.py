@@ -34,6 +34,11 @@ def _set_empty(tensor: Tensor) -> Tensor:
     return tensor.set_(torch.UntypedStorage(device=tensor.device), 0, (0,), (1,))
 
 
+@_serves("record_stream")
+def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
+    """A stream's work is over before a tensor can be freed, so its memory needs no holding back."""
+
+
 @_serves("_lazy_clone")
 def _lazy_clone(tensor: Tensor) -> Tensor:
     """Copy-on-write would hide the storage's format and its count of writes."""

@@ -9,26 +9,45 @@ from __future__ import annotations
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, NoReturn
+
+from foothill.runtime.glue import HOOKS, native
 
 DEFAULT_STREAM = 0
 # As on the card, new streams come in turn from a fixed pool for each priority. That also bounds the clocks.
 POOL_SIZE = 32
 
 
-class Queue(Protocol):
+class Queue:
     """Takes the work of streams that are being captured, or that wait for an event still to be recorded."""
 
-    is_open: bool
+    is_capture = False
 
-    def join(self, stream: StreamState) -> None: ...
+    def __init__(self) -> None:
+        observe()
+        self.number = next(_queue_numbers)
+        self.streams: list[StreamState] = []
+        _open_queues[self.number] = self
 
-    def refuse_host_wait(self, what: str) -> None: ...
+    def join(self, stream: StreamState) -> None:
+        if stream.queue is None:
+            stream.queue = self
+            self.streams.append(stream)
+        elif stream.queue is not self:
+            raise RuntimeError(f"{stream} cannot wait for work that another capture, or another wait, holds back")
 
-    def is_done(self, what: str) -> bool: ...
+    def release(self) -> None:
+        del _open_queues[self.number]
+        for stream in self.streams:
+            stream.queue = None
+
+    def refuse_host_wait(self, what: str) -> NoReturn:
+        raise NotImplementedError
+
+    def is_done(self, what: str) -> bool:
+        raise NotImplementedError
 
 
 @dataclass(eq=False)
@@ -38,6 +57,10 @@ class StreamState:
     epoch: int = 1  # goes up whenever an event or the host takes note of the work so far
     seen: Clock = field(default_factory=dict)
     queue: Queue | None = None
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.queue is not None and self.queue.is_capture
 
     def __repr__(self) -> str:
         return f"the default stream of npu:{self.device}" if self.id == DEFAULT_STREAM else f"stream {self.id}"
@@ -54,8 +77,11 @@ class Stamp(NamedTuple):
 @dataclass(eq=False)
 class EventState:
     seen: Clock = field(default_factory=dict)
-    nanoseconds: int | None = None  # when it was recorded
-    queue: Queue | None = None  # that holds the work before it
+    queue_number: int = 0  # of the queue that took the work before it
+
+    @property
+    def queue(self) -> Queue | None:
+        return _open_queues.get(self.queue_number)
 
 
 # Called after the host has waited for device work.
@@ -65,6 +91,13 @@ _lock = threading.RLock()
 _streams: dict[tuple[int, int], StreamState] = {}
 _turns: dict[tuple[int, bool], itertools.count[int]] = {}
 _host_seen: Clock = {}
+_queue_numbers = itertools.count(1)
+_open_queues: dict[int, Queue] = {}
+
+
+def observe() -> None:
+    """Have torch report its events and waits from now on. Autograd makes many, so one idle stream goes without."""
+    native().observe_streams(True)
 
 
 def state(device: int, stream_id: int) -> StreamState:
@@ -73,6 +106,7 @@ def state(device: int, stream_id: int) -> StreamState:
 
 
 def next_stream_id(device: int, priority: int) -> int:
+    observe()
     urgent = priority < 0
     turn = next(_turns.setdefault((device, urgent), itertools.count()))
     return 1 + POOL_SIZE * urgent + turn % POOL_SIZE
@@ -96,17 +130,17 @@ def ordered_before(work: Stamp, stream: StreamState) -> bool:
 
 
 def record(event: EventState, stream: StreamState) -> None:
-    event.seen, event.nanoseconds, event.queue = _close_epoch(stream), time.perf_counter_ns(), stream.queue
+    event.seen, event.queue_number = _close_epoch(stream), stream.queue.number if stream.queue else 0
 
 
 def wait(event: EventState, stream: StreamState) -> None:
-    if event.queue is not None and event.queue.is_open:
+    if event.queue is not None:
         event.queue.join(stream)
     _merge(stream.seen, event.seen)
 
 
 def synchronize_event(event: EventState) -> None:
-    if event.queue is not None and event.queue.is_open:
+    if event.queue is not None:
         event.queue.refuse_host_wait("Event.synchronize()")
     _host_learns(event.seen)
 
@@ -125,7 +159,7 @@ def synchronize_device(device: int) -> None:
 
 def query_event(event: EventState) -> bool:
     """A query that finds the work done tells the host as much as a wait would."""
-    if event.queue is not None and event.queue.is_open and not event.queue.is_done("Event.query()"):
+    if event.queue is not None and not event.queue.is_done("Event.query()"):
         return False
     _host_learns(event.seen)
     return True
@@ -138,12 +172,41 @@ def query_stream(stream: StreamState) -> bool:
     return True
 
 
-def elapsed_milliseconds(start: EventState, end: EventState) -> float:
-    if start.nanoseconds is None or end.nanoseconds is None:
-        raise RuntimeError("both events must be recorded before their elapsed time is taken")
-    synchronize_event(start)
-    synchronize_event(end)
-    return (end.nanoseconds - start.nanoseconds) / 1e6
+def _answer_torch(action: str, device: int, stream_id: int, token: list[int] | None) -> int | list[int] | None:
+    """Serves torch.Stream, torch.Event and autograd. torch keeps an event's state for us, as a list of integers."""
+    if action == "synchronize_device":
+        synchronize_device(device)
+        return None
+    event = EventState() if token is None else _unpack(token)
+    if action == "query_event":
+        return query_event(event)
+    if action == "synchronize_event":
+        synchronize_event(event)
+        return None
+    stream = state(device, stream_id)
+    match action:
+        case "record":
+            record(event, stream)
+            return _pack(event)
+        case "query_stream":
+            return query_stream(stream)
+        case "is_capturing":
+            return stream.is_capturing
+        case "wait_event":
+            wait(event, stream)
+        case "synchronize_stream":
+            synchronize_stream(stream)
+    return None
+
+
+def _pack(event: EventState) -> list[int]:
+    entries = ((stream.device, stream.id, epoch) for stream, epoch in event.seen.items())
+    return [event.queue_number, *itertools.chain.from_iterable(entries)]
+
+
+def _unpack(token: list[int]) -> EventState:
+    entries = zip(token[1::3], token[2::3], token[3::3], strict=True)
+    return EventState({state(device, stream_id): epoch for device, stream_id, epoch in entries}, token[0])
 
 
 def _close_epoch(stream: StreamState) -> Clock:
@@ -163,3 +226,6 @@ def _host_learns(clock: Clock) -> None:
     _merge(_host_seen, clock)
     for listener in on_host_wait:
         listener()
+
+
+HOOKS.update(new_stream=next_stream_id, stream=_answer_torch)

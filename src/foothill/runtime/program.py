@@ -183,7 +183,7 @@ class _Encoder:
         return step.entry, tuple(words), tuple(positions), tuple(slots), step.tasks, step.chunk, step.scratch_bytes
 
     def _aten(self, step: AtenCall) -> tuple:
-        label = _label(step.op, self.device)
+        label = self.device if step.on_device else _label(step.op, self.device)
 
         def prepare(value: Any) -> Any:
             if isinstance(value, list | tuple):

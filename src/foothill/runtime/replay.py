@@ -40,8 +40,9 @@ class Replay(functools.partial):
         raw: bool = False,
     ) -> Replay:
         device = resolve_device(device)
-        program = load_program(tape, device, output_devices and [resolve_device(each) for each in output_devices])
-        divert = functools.partial(_divert, tape, program, overlapping, raw)
+        places = output_devices and [resolve_device(each) for each in output_devices]
+        program = load_program(tape, device, places)
+        divert = functools.partial(_divert, tape, {"device": device, "outputs": places}, program, overlapping, raw)
         replay = super().__new__(cls, native().bind_replay((program, divert)))
         replay.tape, replay.device = tape, device
         return replay
@@ -59,14 +60,17 @@ def resolve_device(device: torch.device | str) -> torch.device:
 
 
 @never_compiled
-def _divert(tape: Tape, program: Any, overlapping: Runner | None, raw: bool, *tensors: torch.Tensor) -> Any:
+def _divert(
+    tape: Tape, places: dict[str, Any], program: Any, overlapping: Runner | None, raw: bool, *tensors: torch.Tensor
+) -> Any:
     """The calls that need more than a replay, which the glue has noticed."""
-    outputs = interception.offer(tape, tensors, {})
-    if outputs is not NotImplemented:
-        return outputs
     if overlapping is not None and native().overlaps(program, tensors):
         return overlapping(*tensors)
-    run = native().bind_replay((program, None))
+
+    def run(*plain: torch.Tensor) -> Any:
+        outputs = interception.offer(tape, plain, places)
+        return native().bind_replay((program, None))(*plain) if outputs is NotImplemented else outputs
+
     if raw or "with_base_formats" not in HOOKS:
         return run(*tensors)
     slots = {view.slot for view in written_views(tape.steps)}

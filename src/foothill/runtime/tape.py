@@ -99,6 +99,7 @@ class AtenCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[View | None, ...]
+    on_device: bool = False  # call it as a program would, on npu tensors, so that their formats count
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,29 @@ class TapeBuilder:
         fill(target)
         self.steps[first:] = [Derive(source, key, target.slot, tuple(self.steps[first:]))]
         return target
+
+    def inline(self, tape: Tape, inputs: Sequence[View]) -> list[View]:
+        """Add the steps of another tape, with `inputs` in place of its own, and return its outputs."""
+        given = {formal.slot: actual for formal, actual in zip(tape.inputs, inputs, strict=True)}
+        slots: dict[Slot, Slot] = {}
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, View) and value.slot in given:
+                actual = given[value.slot]
+                skip, rest = divmod(actual.offset * actual.dtype.itemsize, value.dtype.itemsize)
+                if rest:
+                    raise ValueError(f"a tape views its input as {value.dtype}, but the input is not aligned for that")
+                return replace(value, slot=actual.slot, offset=value.offset + skip)
+            if isinstance(value, Slot):
+                return slots.setdefault(value, replace(value))
+            if isinstance(value, View | KernelCall | AtenCall | Derive | Scope):
+                return replace(value, **{name: moved(item) for name, item in vars(value).items() if name != "key"})
+            if isinstance(value, dict):
+                return {name: moved(item) for name, item in value.items()}
+            return type(value)(map(moved, value)) if type(value) in (list, tuple) else value
+
+        self.steps.extend(moved(tape.steps))
+        return list(moved(tape.outputs))
 
     def finish(self, outputs: Sequence[View]) -> Tape:
         return Tape(tuple(self.inputs), tuple(self.steps), tuple(outputs))

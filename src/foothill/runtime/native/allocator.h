@@ -157,6 +157,7 @@ void free_block(void* data) {
   std::lock_guard lock(heap.mutex);
   Pool& pool = heap.pools[block->pool];
   count_use(*block, -1);
+  block->requested = 0;
   block->freed_at = ++heap.clock;
   pool.idle[block->size].push_back(block);
   pool.idle_bytes += block->size;

@@ -64,12 +64,10 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     tell_observer("wait_event", on.device_index(), on.id(), token(event));
   }
   bool queryEvent(void* event) const override {
-    tell_observer("query_event", -1, -1, token(event));
-    return true;
+    return tell_observer("query_event", -1, -1, token(event)) != IValue(false);
   }
   bool queryStream(const c10::Stream& on) const override {
-    tell_observer("query_stream", on.device_index(), on.id());
-    return true;
+    return tell_observer("query_stream", on.device_index(), on.id()) != IValue(false);
   }
   void synchronizeEvent(void* event) const override { tell_observer("synchronize_event", -1, -1, token(event)); }
   void synchronizeStream(const c10::Stream& on) const override {

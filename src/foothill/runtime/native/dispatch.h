@@ -219,6 +219,8 @@ class Call {
     }
     {
       Backing backing(device_);
+      std::optional<at::RecordFunction> event;
+      if (!op_.name.starts_with("aten::empty")) begin_work(event, op_.name, true);
       handle_.redispatchBoxed(cpu, &stack_);
     }
     relabelling.write_back();

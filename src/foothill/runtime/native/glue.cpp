@@ -174,6 +174,16 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     pool.total = a[1].integer(), pool.limit = a[2].integer();
   });
 
+  define(scope, "blocks", [](Arguments) {
+    c10::List<c10::List<int64_t>> rows;
+    std::lock_guard lock(heap.mutex);
+    for (auto [data, block] : heap.blocks) {
+      rows.push_back({block->pool, reinterpret_cast<int64_t>(data), int64_t(block->size), int64_t(block->requested),
+                      int64_t(block->requested ? Block::counted(block->requested) : 0)});
+    }
+    return rows;
+  });
+
   define(scope, "offer", [](Arguments a) { offered_program = program_of(a[0]); });
   define(scope, "plan_count", [](Arguments) { return int64_t((std::lock_guard(plan_cache.mutex), plan_cache.plans.size())); });
   define(scope, "forget_plans", [](Arguments) {

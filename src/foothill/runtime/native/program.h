@@ -124,6 +124,13 @@ void launch(const Step& step, const int64_t* words) {
   }
 }
 
+// Shows device work to a profiler, under a scope that tells it from the host's.
+void begin_work(std::optional<at::RecordFunction>& event, const std::string& name, bool by_torch) {
+  if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::STATIC_RUNTIME_OP)) {
+    event.emplace(std::move(*callbacks)).before(by_torch ? "torch:" + name : name);
+  }
+}
+
 using Tensors = c10::SmallVector<const Tensor*, 8>;
 
 struct Program {
@@ -270,11 +277,7 @@ class Run {
   void run(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
       std::optional<at::RecordFunction> event;
-      if (step.kind != Step::kAten && step.kind != Step::kDerive) {
-        if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) {
-          event.emplace(std::move(*callbacks)).before(step.name);
-        }
-      }
+      if (step.kind != Step::kDerive) begin_work(event, step.name, step.kind == Step::kAten);
       if (step.kind == Step::kKernel) {
         c10::SmallVector<int64_t, 48> words(step.words.begin(), step.words.end());
         for (size_t index : c10::irange(step.address_words.size())) {

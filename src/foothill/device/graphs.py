@@ -1,0 +1,215 @@
+"""Graph capture. Nothing is computed until a replay, which uses the captured addresses and scalars."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch._ops import OpOverload
+
+from foothill.device import options, queues, streams
+from foothill.device.queues import Item, RecordingQueue
+from foothill.device.recorder import is_tiled
+from foothill.device.streams import StreamState
+from foothill.runtime.schemas import in_order, leaves
+from foothill.runtime.tape import Tape
+
+# The operators whose host arguments `Graph.update` can change.
+_UPDATABLE = {"npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2", "_npu_paged_attention"}
+# Operators that have an aclop kernel, which the card takes when jit is on or an input has an internal format.
+_WITH_ACLOP = {"add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "exp", "gelu", "_softmax", "sum", "mean"}
+
+
+class _Capture(RecordingQueue):
+    is_capture = True
+
+    def __init__(self, origin: StreamState, auto_tasks: list[_AutoTask] | None = None) -> None:
+        super().__init__(origin)
+        self.auto_tasks = auto_tasks
+        self.group: TaskGroup | None = None  # that has begun and not ended
+
+    def refuse_host_wait(self, what: str) -> NoReturn:
+        raise RuntimeError(
+            f"{what} makes the host wait for {self.origin}, which is being captured (error 107027: the stream is "
+            "captured). Keep the value on the device, or move the call out of the capture."
+        )
+
+    def is_done(self, what: str) -> bool:
+        self.refuse_host_wait(what)
+
+    def take(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if isinstance(call, Tape):
+            return super().take(call, args, kwargs)
+        _refuse_aclop(call, args)
+        if self.auto_tasks is None or self.group is not None or call._opname not in _UPDATABLE:
+            return super().take(call, args, kwargs)
+        flag = queues.Flag()
+        flag.wait(self.origin)
+        flag.reset(self.origin)
+        begin_task_group(self.origin)
+        try:
+            result = super().take(call, args, kwargs)
+        finally:
+            group = end_task_group(self.origin)
+        arguments = dict(zip((item.name for item in call._schema.arguments), in_order(call, args, kwargs), strict=True))
+        self.auto_tasks.append(_AutoTask(call, arguments, result, group, flag))
+        return result
+
+
+class _Update(_Capture):
+    """Records the work that takes the place of a task group's."""
+
+    def __init__(self, origin: StreamState, target: TaskGroup) -> None:
+        super().__init__(origin)
+        self.target = target
+
+
+@dataclass(eq=False)
+class TaskGroup:
+    """A stretch of a graph whose calls can be issued again with other host arguments."""
+
+    items: list[Any] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        for item in self.items:
+            item()
+
+
+@dataclass
+class _AutoTask:
+    op: OpOverload
+    arguments: dict[str, Any]
+    result: Any
+    group: TaskGroup
+    flag: queues.Flag
+
+    def reissue(self, changes: Mapping[str, Any], stream: StreamState) -> None:
+        self.arguments.update({name: value for name, value in changes.items() if name in self.arguments})
+        begin_update(stream, self.group)
+        try:
+            with torch.no_grad():
+                for old, new in zip(leaves(self.result), leaves(self.op(**self.arguments)), strict=False):
+                    if old is not new and old is not None:
+                        old.copy_(new)
+        finally:
+            end_update(stream)
+        self.flag.record(stream)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.items: list[Item] | None = None
+        self.device = 0
+        self._capture: _Capture | None = None
+        self._auto_tasks: list[_AutoTask] | None = None
+
+    def begin(self, updatable: bool = False) -> None:
+        """Capture the current stream. If `updatable`, each attention call becomes a task group that `update` serves."""
+        stream = queues.current_stream()
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("a graph cannot be captured with TASK_QUEUE_ENABLE=2: set it to 1 or 0")
+        if self.items is not None or self._capture is not None:
+            raise RuntimeError("this NPUGraph already owns a captured graph: call reset(), or make a new one")
+        if stream.id == streams.DEFAULT_STREAM:
+            raise RuntimeError("NPU graphs must be captured on a non-default stream, though any stream can replay them")
+        if stream.queue is not None:
+            stream.queue.refuse_host_wait("Beginning a capture")
+        self._auto_tasks = [] if updatable else None
+        self._capture, self.device = _Capture(stream, self._auto_tasks), stream.device
+
+    def end(self) -> None:
+        capture = self._capture
+        if capture is None:
+            raise RuntimeError("capture_end() was called on a graph that is not being captured")
+        if queues.current_stream() is not capture.origin:
+            raise RuntimeError("a capture must end on the same stream that it began on")
+        self._capture = None
+        items = capture.close()
+        if capture.group is not None:
+            raise RuntimeError("the capture ended inside a task group: call graph_task_group_end first")
+        for stream, work in capture.last_work.items():
+            if not streams.ordered_before(work, capture.origin):
+                raise RuntimeError(
+                    f"the capture ended with work on {stream} that was never joined (error 107025: an unjoined "
+                    "stream). Call torch.npu.current_stream().wait_stream(side) before the capture ends."
+                )
+        self.items = items
+
+    def replay(self) -> None:
+        if self.items is None:
+            raise RuntimeError("replay() was called without a preceding successful capture")
+        stream = queues.current_stream(self.device)
+        if stream.is_capturing:
+            raise RuntimeError("a graph cannot be replayed during a capture: call the function that it captured")
+        queues.launch(stream, self.items)
+
+    def reset(self) -> None:
+        if self._capture is not None:
+            self._capture.close()
+        self.items = self._capture = self._auto_tasks = None
+
+    def update(self, changes: Sequence[Mapping[str, Any]]) -> None:
+        """Issue each task again on the current stream. One mapping serves all the tasks, or each has its own."""
+        tasks = self._auto_tasks
+        if tasks is None:
+            raise RuntimeError("this graph does not support update: capture it with auto_dispatch_capture=True")
+        if len(changes) not in (1, len(tasks)):
+            raise RuntimeError(
+                f"the graph has {len(tasks)} operators to update, but cpu_update_input has {len(changes)} elements"
+            )
+        for position, task in enumerate(tasks):
+            task.reissue(changes[position % len(changes)], queues.current_stream(self.device))
+
+
+def begin_task_group(stream: StreamState) -> None:
+    capture = stream.queue
+    if not isinstance(capture, _Capture) or capture.group is not None:
+        raise RuntimeError("graph_task_group_begin needs a stream that is being captured, with no task group open")
+    capture.group = TaskGroup()
+    capture.recorder.items.append(capture.group)
+
+
+def end_task_group(stream: StreamState) -> TaskGroup:
+    capture = stream.queue
+    if not isinstance(capture, _Capture) or capture.group is None:
+        raise RuntimeError("graph_task_group_end needs a graph_task_group_begin before it, on the same stream")
+    group, items, capture.group = capture.group, capture.recorder.items, None
+    first = items.index(group) + 1
+    group.items = _without_waits(items[first:])
+    del items[first:]
+    return group
+
+
+def begin_update(stream: StreamState, group: TaskGroup) -> None:
+    if not isinstance(group, TaskGroup):
+        raise TypeError(f"the handle must come from graph_task_group_end, not be a {type(group).__name__}")
+    if stream.queue is not None:
+        stream.queue.refuse_host_wait("graph_task_update_begin")
+    _Update(stream, group)
+
+
+def end_update(stream: StreamState) -> None:
+    update = stream.queue
+    if not isinstance(update, _Update):
+        raise RuntimeError("graph_task_update_end needs a graph_task_update_begin before it, on the same stream")
+    update.target.items = _without_waits(update.close())
+
+
+def _without_waits(items: list[Item]) -> list[Any]:
+    if any(isinstance(item, queues.Wait) for item in items):
+        raise RuntimeError("a task group cannot hold a wait for an event: put the wait before the group")
+    return items
+
+
+def _refuse_aclop(op: OpOverload, args: Sequence[Any]) -> None:
+    if op.namespace != "aten" or op._opname.removesuffix("_") not in _WITH_ACLOP:
+        return
+    tiled = any(is_tiled(item) for item in leaves(args) if isinstance(item, torch.Tensor))
+    if options.jit_compile() or (tiled and options.allow_internal_format()):
+        raise RuntimeError(
+            f"Cannot run aclop operators during NPU graph capture, and {op.name()} is one here. Set "
+            "torch.npu.config.allow_internal_format = False and torch.npu.set_compile_mode(jit_compile=False)."
+        )

@@ -1,0 +1,222 @@
+"""Writes device calls on tapes in place of running them.
+
+Each call returns real tensors with nothing in them yet. When the recording ends, the storages that the program still
+holds become the tapes' constants, and the rest become temporaries, whose memory the tapes plan and reuse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map_only
+
+from foothill.device.dispatch import plan_call
+from foothill.runtime.glue import native
+from foothill.runtime.plans import outside_the_call
+from foothill.runtime.replay import Replay
+from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.tape import AtenCall, Slot, SlotKind, Tape, TapeBuilder, View
+
+aten = torch.ops.aten
+_OVERWRITE = (aten.copy_, aten.fill_, aten.zero_)
+
+
+class HostNeedsValues(Exception):
+    """The call cannot return until the device has computed its inputs."""
+
+
+@dataclass(eq=False)
+class Piece:
+    """A stretch of device work with nothing for the host to do in it."""
+
+    builder: TapeBuilder = field(default_factory=TapeBuilder)
+    run: Callable[[], Any] = tuple
+
+    def __call__(self) -> None:
+        self.run()
+
+
+@dataclass(eq=False)
+class _Buffer:
+    slot: Slot
+    storage: StorageWeakRef  # which also stops another storage from taking its identity
+    piece: Piece  # that used it first
+    shared: bool = False  # with another piece
+    kept: torch.UntypedStorage | None = None
+
+
+class Recorder:
+    def __init__(self, device: int) -> None:
+        self.device = torch.device("npu", device)
+        self.items: list[Any] = []  # pieces, and whatever the owner puts between them
+        self._pieces: list[Piece] = []
+        self._buffers: dict[int, _Buffer] = {}
+        self._fakes: fake_tensor.FakeTensorMode | None = None
+
+    def add(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a call, and return what it would return."""
+        if not self.items or self.items[-1] is not (self._pieces or [None])[-1]:
+            self._pieces.append(Piece())
+            self.items.append(self._pieces[-1])
+        if isinstance(call, Tape):
+            return self._inline(call, call.outputs, args)
+        written = written_arguments(call, in_order(call, args, kwargs))
+        if call.overloadpacket is not aten.copy_:
+            args, kwargs = tree_map_only(torch.Tensor, _by_value_if_on_host, (args, kwargs))
+        tensors = _tensors(args, kwargs)
+        if call.overloadpacket in _OVERWRITE and not _overlap(written, tensors):
+            self._note_overwritten(args[0])
+        plain = not _overlap(written, tensors) and not any(map(is_tiled, tensors))
+        plan = plan_call(call, args, kwargs) if plain else None
+        if plan is None:
+            return self._add_torch_call(call, args, kwargs, on_device=not plain)
+        returns = self._inline(plan.tape, plan.returns, tensors)
+        return returns[0] if len(returns) == 1 else returns
+
+    def finish(self) -> list[Any]:
+        """The items, with every piece ready to run."""
+        for buffer in self._buffers.values():
+            storage = torch.UntypedStorage._new_with_weak_ptr(buffer.storage.cdata)
+            if storage is None and buffer.shared:
+                storage = torch.UntypedStorage(buffer.slot.nbytes, device=self.device)
+            if storage is not None:
+                buffer.slot.kind = SlotKind.CONSTANT
+                buffer.slot.tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        for piece in self._pieces:
+            piece.run = Replay(piece.builder.finish(()), self.device, raw=True)
+        return self.items
+
+    def _view(self, tensor: torch.Tensor) -> View:
+        if tensor.is_conj() or tensor.is_neg():
+            raise NotImplementedError("foothill cannot capture a lazily conjugated tensor: call resolve_conj() first")
+        storage = tensor.untyped_storage()
+        known = storage._cdata in self._buffers
+        buffer = self._buffers[storage._cdata] if known else self._track(storage, Slot(SlotKind.CONSTANT))
+        if not known or is_tiled(tensor) or storage.nbytes() != buffer.slot.nbytes:
+            buffer.kept = storage  # its values or its format come from outside the tapes
+        buffer.shared |= buffer.piece is not self._pieces[-1]
+        return View(buffer.slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def _track(self, storage: torch.UntypedStorage, slot: Slot) -> _Buffer:
+        self._buffers[storage._cdata] = _Buffer(slot, StorageWeakRef(storage), self._pieces[-1])
+        return self._buffers[storage._cdata]
+
+    def _note_overwritten(self, tensor: torch.Tensor) -> None:
+        """`torch.empty` is never seen here, but a storage that is first written whole can be a temporary too."""
+        storage = tensor.untyped_storage()
+        whole = tensor.nbytes == storage.nbytes() and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
+        if whole and storage._cdata not in self._buffers and _is_only_owner(tensor):
+            self._track(storage, Slot(SlotKind.FRESH, storage.nbytes()))
+
+    def _inline(self, tape: Tape, returns: Sequence[Any], tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        given = [self._view(tensor) for tensor in tensors]
+        builder = self._pieces[-1].builder
+        outputs = iter(builder.inline(tape, given))
+        passed = dict(zip(given, tensors, strict=True))
+        storages = {view.slot: tensor.untyped_storage() for view, tensor in passed.items()}
+
+        def real(_: View) -> torch.Tensor:
+            view = next(outputs)
+            if view.slot.kind is SlotKind.DERIVED:  # its memory is not the tape's to place
+                source, view = view, builder.result(view.dtype, view.shape)
+                builder.steps.append(AtenCall(aten.clone.default, (source,), {}, (view,)))
+            return passed[view] if view in passed else self._materialise(view, storages)
+
+        return tuple(tree_map_only(View, real, list(returns)))
+
+    def _materialise(self, view: View, storages: dict[Slot, torch.UntypedStorage]) -> torch.Tensor:
+        if view.slot.tensor is not None:
+            constant = view.slot.tensor
+            skip = int(constant.storage_offset()) * constant.itemsize // view.dtype.itemsize
+            view, storages[view.slot] = view.as_strided(view.shape, view.strides, skip), constant.untyped_storage()
+        if view.slot not in storages:
+            tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
+            storage = storages[view.slot] = tensor.untyped_storage()
+            self._track(storage, view.slot)
+            if storage.nbytes() == view.slot.nbytes and view.offset == 0:
+                return tensor
+            storage.resize_(view.slot.nbytes)
+        empty = torch.empty(0, dtype=view.dtype, device=storages[view.slot].device)
+        return empty.set_(storages[view.slot], view.offset, view.shape, view.strides)
+
+    def _add_torch_call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], on_device: bool) -> Any:
+        builder = self._pieces[-1].builder
+        predicted, originals = self._predict(op, args, kwargs)
+        for stand_in, tensor in originals.values():
+            if stand_in.shape != tensor.shape:  # an `out` argument
+                tensor.resize_(stand_in.shape)
+        viewed_args, viewed_kwargs = tree_map_only(torch.Tensor, self._view, (tuple(args), kwargs))
+        results: list[View | None] = []
+
+        def real(stand_in: torch.Tensor | None) -> torch.Tensor | None:
+            if stand_in is None or id(stand_in) in originals:
+                results.append(None)
+                return None if stand_in is None else originals[id(stand_in)][1]
+            results.append(view := builder.result(stand_in.dtype, stand_in.shape, stand_in.stride()))
+            return self._materialise(view, {})
+
+        returned = tree_map_only((torch.Tensor, type(None)), real, predicted) if op._schema.returns else ()
+        builder.steps.append(AtenCall(op, viewed_args, viewed_kwargs, tuple(results), on_device))
+        return returned
+
+    def _predict(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[int, tuple[torch.Tensor, torch.Tensor]]]:
+        """What the call returns for stand-ins of its tensors; and each stand-in with its tensor, by its id."""
+        # torch's operators will run the CPU's kernels, which decide their strides and side outputs.
+        label = torch.device("cpu") if op.namespace == "aten" else self.device
+        originals = {}
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, torch.device):
+                return label
+            if isinstance(value, torch.Generator):
+                return None
+            device = value.device if value.is_cpu else label
+            made = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+            originals[id(made)] = made, value
+            return made
+
+        def call() -> Any:
+            kinds = (torch.Tensor, torch.device, torch.Generator)
+            stand_ins, keywords = tree_map_only(kinds, stand_in, (args, kwargs))
+            return op(*stand_ins, **keywords)
+
+        # An operator with no shape function is tried on zeros.
+        self._fakes = self._fakes or fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+        try:
+            with outside_the_call(), self._fakes:
+                return call(), originals
+        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+            raise HostNeedsValues from None
+        except fake_tensor.UnsupportedOperatorException:
+            raise NotImplementedError(f"{op.name()} cannot be captured until it has a fake kernel") from None
+
+
+def is_tiled(tensor: torch.Tensor) -> bool:
+    record = native().record(tensor)
+    return record is not None and record[1]
+
+
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return [item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)]
+
+
+def _by_value_if_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone() if tensor.is_cpu else tensor
+
+
+def _is_only_owner(tensor: torch.Tensor) -> bool:
+    """False for the host's memory and for borrowed memory, which others may read after this storage is gone."""
+    return native().writes(tensor) is not None
+
+
+def _overlap(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
+    storages = [tensor.untyped_storage()._cdata for tensor in tensors]
+    return any(storages.count(tensor.untyped_storage()._cdata) > 1 for tensor in written)

@@ -1,0 +1,1 @@
+"""Tools for porting programs to the card."""

@@ -1,0 +1,1 @@
+"""The base class, fixtures and decorators that test suites written for the card import."""
