@@ -1,0 +1,123 @@
+"""The `torch.compile` backend. Each new set of shapes, strides, types and scalars gets a tape of its own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from foothill.graph import saved
+from foothill.graph.capture import Stuck, make_runner, trace_graph
+from foothill.graph.options import Options
+from foothill.graph.split import changing_part, example, split
+from foothill.graph.trace import CPU, find, is_plain
+from foothill.runtime.replay import Selector, resolve_device
+
+TAPES_KEPT = 64  # for each graph
+Runner = Callable[..., Any]
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Runner:
+    """Compile a graph from Dynamo."""
+    _read_scalars_first(module)
+    device = device_of(module.graph)
+    if not _needs_aot_autograd(module.graph, inputs):
+        return _compile(module, device, options)
+
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    def compile_functional(graph: fx.GraphModule, _: Any) -> Runner:
+        for node in graph.graph.nodes:  # the strides that AOTAutograd assumed may not be the real ones
+            if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+                node.target = torch.ops.aten.reshape.default
+        graph.recompile()
+        return make_boxed_func(_compile(graph, device, options, autocast=False))
+
+    return aot_autograd(fw_compiler=compile_functional, keep_inference_input_mutations=True)(module, inputs)
+
+
+def device_of(graph: fx.Graph) -> torch.device:
+    """The first npu that the graph uses, or else the CPU."""
+    tensors = (tensor for node in graph.nodes for tensor in find(example(node), torch.Tensor))
+    return next((resolve_device(tensor.device) for tensor in tensors if tensor.device.type == "npu"), CPU)
+
+
+def _read_scalars_first(module: fx.GraphModule) -> None:
+    """Dynamo passes a float that changes as a tensor. Reading it first leaves the rest of the graph in one piece."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for node in module.graph.find_nodes(op="call_method", target="item"):
+        if getattr(node.args[0].meta.get("grapharg"), "pass_arg_as_tensor", False):
+            placeholders[-1].append(node)
+    module.recompile()
+
+
+def _needs_aot_autograd(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
+    """It takes seconds on a large model, so only gradients, tensor subclasses and function transforms go through it."""
+    if any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, inputs)):
+        return True
+    for node in graph.nodes:
+        if "_functorch" in (getattr(node.target, "__module__", None) or ""):
+            return True
+        if node.op == "output":
+            made = [source for source in node.all_input_nodes if source.op != "placeholder"]
+            tensors = find([example(source) for source in made], torch.Tensor)
+            if any(tensor.requires_grad and (torch.is_grad_enabled() or not tensor._is_view()) for tensor in tensors):
+                return True
+        elif node.op != "placeholder" and any(t.grad_fn is not None for t in find(example(node), torch.Tensor)):
+            return True
+    return False
+
+
+def _compile(module: fx.GraphModule, device: torch.device, options: Options, autocast: bool = True) -> Runner:
+    def compile_segment(segment: fx.GraphModule) -> Runner:
+        return Selector(_Capturer(segment, device, options, autocast), TAPES_KEPT)
+
+    changing = changing_part(module.graph)
+    return split(module, (), changing, compile_segment) if changing else compile_segment(module)
+
+
+class _Capturer:
+    """Answers a selector's misses."""
+
+    def __init__(self, module: fx.GraphModule, device: torch.device, options: Options, autocast: bool) -> None:
+        self._module, self._device, self._options, self._autocast = module, device, options, autocast
+        self._in_segments: Runner | None = None
+        self._is_first = True
+
+    def __call__(self, *args: Any) -> Runner:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        template = [torch.Tensor if isinstance(arg, torch.Tensor) else arg for arg in args]
+        in_python = functools.partial(_call_with, self._module.forward, template)
+        if not all(map(is_plain, tensors)):
+            return in_python
+        if self._in_segments is None:
+            try:
+                return make_runner(self._trace(args), tensors, self._device, self._options, in_python)
+            except Stuck as stuck:
+                self._in_segments = self._split_at(stuck.node)
+        return functools.partial(_call_with, self._in_segments, template)
+
+    def _trace(self, args: Sequence[Any]) -> Any:
+        trace = functools.partial(trace_graph, self._module, args, self._device, self._options)
+        is_first, self._is_first = self._is_first, False
+        with torch._C._PreserveDispatchKeyGuard():
+            if not self._autocast:
+                for device_type in {"cpu", self._device.type}:
+                    torch.set_autocast_enabled(device_type, False)
+            return saved.cached(self._module, args, self._options, trace) if is_first else trace()
+
+    def _split_at(self, stuck: fx.Node) -> Runner:
+        def compile_segment(segment: fx.GraphModule) -> Runner:
+            return Selector(_Capturer(segment, self._device, self._options, self._autocast), TAPES_KEPT)
+
+        # Other calls of an operator that needs values will need them too, so save them their own turns.
+        again = stuck.meta.get("unbacked_bindings") or stuck.target == "item"
+        alike = [node for node in self._module.graph.nodes if again and node.target == stuck.target]
+        return split(self._module, {stuck, *alike}, (), compile_segment)
+
+
+def _call_with(function: Runner, template: Sequence[Any], *tensors: torch.Tensor) -> Any:
+    pending = iter(tensors)
+    return function(*[next(pending) if item is torch.Tensor else item for item in template])

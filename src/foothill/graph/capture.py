@@ -1,0 +1,134 @@
+"""Traces an FX graph for one set of arguments, and makes the function that replays it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from foothill.graph import log
+from foothill.graph.composition import inlined_compositions
+from foothill.graph.decompose import borrowed
+from foothill.graph.lower import lower_trace
+from foothill.graph.options import Options
+from foothill.graph.shapes import Untraceable
+from foothill.graph.trace import Symbol, Trace, find, layout_of, record, replace
+from foothill.runtime.replay import Replay
+from foothill.runtime.tape import TapeBuilder, View
+
+
+class Stuck(Exception):
+    """This node must run in Python."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+
+
+def trace_graph(module: fx.GraphModule, args: Sequence[Any], device: torch.device, options: Options) -> Trace:
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    grad_modes = [torch.is_grad_enabled()]
+
+    def run(*placeholders: torch.Tensor) -> Any:
+        for placeholder, tensor in zip(placeholders, tensors, strict=True):
+            placeholder.requires_grad = tensor.requires_grad  # matmul, for one, picks its kernel by this
+        pending = iter(placeholders)
+        with torch.set_grad_enabled(grad_modes[0]):
+            result = _interpret(module, [next(pending) if isinstance(arg, torch.Tensor) else arg for arg in args])
+            grad_modes.append(torch.is_grad_enabled())
+        return result
+
+    inlined = inlined_compositions() | borrowed() if options.fuse else {}
+    inlined = {op: function for op, function in inlined.items() if op._schema.name not in options.unfused}
+    trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked=True)
+    trace.leaves_grad_mode = grad_modes[1] if grad_modes[1] != grad_modes[0] else None
+    return trace
+
+
+def _interpret(module: fx.GraphModule, args: Sequence[Any]) -> Any:
+    values: dict[fx.Node, Any] = {}
+    pending = iter(args)
+    entered: list[Any] = []  # autocast and inference mode, which must be left if the run stops half way
+    try:
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                values[node] = next(pending)
+                continue
+            positional, named = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return positional[0]
+            try:
+                values[node] = _evaluate(module, node, positional, named)
+            except Untraceable:
+                raise Stuck(node) from None
+            if isinstance(values[node], torch.autocast | torch.inference_mode):
+                entered.append(values[node])
+            elif positional and isinstance(positional[0], torch.autocast | torch.inference_mode):
+                entered.remove(positional[0])
+    finally:
+        with contextlib.ExitStack() as leaving:
+            for context in entered:
+                leaving.push(context)
+
+
+def _evaluate(module: fx.GraphModule, node: fx.Node, args: Sequence[Any], kwargs: Any) -> Any:
+    if callable(node.target):
+        return node.target(*args, **kwargs)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    attribute = functools.reduce(getattr, node.target.split("."), module)
+    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+
+
+def make_runner(
+    trace: Trace, tensors: Sequence[torch.Tensor], device: torch.device, options: Options, in_python: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A function of the graph's tensors. `in_python` serves the calls in which a written input overlaps another."""
+    builder = TapeBuilder()
+    for tensor in tensors:
+        view = builder.input(tensor.dtype, tensor.shape, tensor.stride())
+        view.slot.is_weight = options.fuse and options.keep_weights and isinstance(tensor, torch.nn.Parameter)
+    for call in trace.calls:
+        for symbol in call.written:
+            if symbol.storage < len(tensors):
+                builder.inputs[symbol.storage].slot.is_weight = False
+    views: list[View] = find(lower_trace(builder, trace, builder.inputs, options), View)
+    symbols: list[Symbol] = find(trace.result, Symbol)
+    tape = builder.finish(views)
+    log.write(options.log_folder, trace, tape)
+
+    def overlapping(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(find(in_python(*inputs), torch.Tensor))
+
+    replay = Replay(tape, device, output_devices=[symbol.device for symbol in symbols], overlapping=overlapping)
+    is_flat = isinstance(trace.result, list | tuple) and list(trace.result) == symbols
+    if is_flat and trace.leaves_grad_mode is None and all(symbol.storage >= len(tensors) for symbol in symbols):
+        return replay
+    return _Rebuilding(replay, trace)
+
+
+class _Rebuilding:
+    """A replay whose result holds more than fresh tensors."""
+
+    def __init__(self, replay: Replay, trace: Trace) -> None:
+        self.tape, self._replay = replay.tape, replay
+        self._result, self._inputs, self._grad_mode = trace.result, trace.inputs, trace.leaves_grad_mode
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        outputs = iter(self._replay(*inputs))
+        if self._grad_mode is not None:
+            torch._C._set_grad_enabled(self._grad_mode)
+
+        def rebuild(symbol: Symbol) -> torch.Tensor:
+            output = next(outputs)
+            if symbol.storage >= len(inputs) or symbol.layout.dtype != inputs[symbol.storage].dtype:
+                return output
+            base = inputs[symbol.storage]
+            if symbol is self._inputs[symbol.storage]:
+                return base
+            # A real view shares its base's version counter, which autograd relies on.
+            _, shape, strides, offset = symbol.layout
+            return base.detach().as_strided(shape, strides, base.storage_offset() + offset)
+
+        return replace(self._result, Symbol, rebuild)

@@ -1,0 +1,154 @@
+"""Sums, extremes and moments."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from foothill.graph.decompose.table import aten, decomposes
+from foothill.graph.nodes import Strided, apply, fold_last
+from foothill.graph.shapes import Layout
+from foothill.graph.strides import order_of
+from foothill.kernel import language as tl
+from foothill.kernel.pointwise import compute_type
+
+Axes = Sequence[int] | int | None
+
+# A longer run is folded in two stages, which bounds the rounding error and gives each thread a share. A column, whose
+# elements are far apart, has one accumulator where a row has many.
+LONGEST_ROW, ROW_PIECE = 32_768, 4096
+LONGEST_COLUMN, COLUMN_PIECE = 1024, 128
+
+_COMBINE: dict[str, Callable[..., Any]] = {
+    "sum": tl.Tile.__add__,
+    "prod": tl.Tile.__mul__,
+    "max": tl.maximum,
+    "min": tl.minimum,
+}
+
+
+def axes_of(x: Strided, axes: Axes) -> list[int]:
+    """No axes means all of them."""
+    listed = [axes] if isinstance(axes, int) else axes
+    return sorted({axis % x.ndim for axis in listed or range(x.ndim)}) if x.ndim else []
+
+
+def count_of(x: Strided, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes_of(x, axes))
+
+
+def reduce(fold: str, x: Strided, axes: Axes) -> Strided:
+    """Fold `axes`, which stay with size 1. Half types give float32."""
+    folded = axes_of(x, axes)
+    result_shape = [1 if axis in folded else size for axis, size in enumerate(x.shape)]
+    kept = [axis for axis in range(x.ndim) if axis not in folded]
+    sizes: list[int] = []
+    strides: list[int] = []
+    for axis in order_of(x.strides):
+        if axis in folded and x.shape[axis] > 1:
+            adjacent = strides and strides[-1] == x.strides[axis] * x.shape[axis]
+            sizes.append(x.shape[axis] * (sizes.pop() if adjacent else 1))
+            strides[len(sizes) - 1 :] = [x.strides[axis]]
+    x = x.view([x.shape[axis] for axis in kept] + sizes, [x.strides[axis] for axis in kept] + strides)
+    for _ in sizes:
+        x = _fold_in_stages(fold, x)
+    return x.reshape(result_shape)
+
+
+def _fold_in_stages(fold: str, x: Strided, is_column: bool | None = None) -> Strided:
+    *outer, length = x.shape
+    stride, dtype = x.strides[-1], compute_type(x.dtype)
+    if is_column is None:
+        is_column = any(0 < abs(step) < abs(stride) and size > 1 for size, step in zip(x.shape, x.strides, strict=True))
+    longest, piece = (LONGEST_COLUMN, COLUMN_PIECE) if is_column else (LONGEST_ROW, ROW_PIECE)
+    if length <= longest:
+        return fold_last(fold, x, dtype)
+    count, rest = divmod(length, piece)
+    pieces = x.view([*outer, count, piece], [*x.strides[:-1], piece * stride, stride])
+    total = _fold_in_stages(fold, fold_last(fold, pieces, dtype))
+    if not rest:
+        return total
+    return apply(_COMBINE[fold], total, fold_last(fold, x.narrow(-1, length - rest, rest), dtype), dtype=dtype)
+
+
+def mean(x: Strided, axes: Axes) -> Strided:
+    return reduce("sum", x, axes) / float(count_of(x, axes))
+
+
+def _square(x: tl.Tile) -> tl.Tile:
+    return x * x
+
+
+def sum_of_squares(x: Strided, axes: Axes) -> Strided:
+    return reduce("sum", apply(_square, x, dtype=compute_type(x.dtype)), axes)
+
+
+def _accumulating(fold: str) -> Callable[..., Any]:
+    def decompose(out: Layout, x: Strided, axes: Axes = None, keepdim: bool = False, *, dtype: Any) -> Any:
+        return NotImplemented if out.dtype == torch.bool else reduce(fold, x.to(out.dtype), axes)
+
+    return decompose
+
+
+def _extreme(fold: str) -> Callable[..., Any]:
+    return lambda out, x, axes=None, keepdim=False: reduce(fold, x.exactly(), axes)
+
+
+def _truth(fold: str) -> Callable[..., Any]:
+    def decompose(out: Layout, x: Strided, axes: Axes = None, keepdim: bool = False) -> Strided:
+        return x.to(torch.bool) if axes == [] else reduce(fold, x.to(torch.bool), axes)
+
+    return decompose
+
+
+decomposes(aten.sum.default, aten.sum.dim_IntList)(_accumulating("sum"))
+decomposes(aten.prod.default, aten.prod.dim_int)(_accumulating("prod"))
+decomposes(aten.amax.default, aten.max.default)(_extreme("max"))
+decomposes(aten.amin.default, aten.min.default)(_extreme("min"))
+decomposes(aten.any.default, aten.any.dim, aten.any.dims)(_truth("max"))
+decomposes(aten.all.default, aten.all.dim, aten.all.dims)(_truth("min"))
+
+
+@decomposes(aten.mean.default, aten.mean.dim)
+def _mean(out: Layout, x: Strided, axes: Axes = None, keepdim: bool = False, *, dtype: Any) -> Strided:
+    return mean(x.to(out.dtype), axes)
+
+
+@decomposes(aten.var_mean.correction)
+def _var_mean(out: Layout, x: Strided, axes: Axes, correction: float | None, keepdim: bool) -> Any:
+    freedom = count_of(x, axes) - (1 if correction is None else correction)
+    if freedom <= 0:
+        return NotImplemented  # torch warns
+    centre = mean(x, axes)
+    return sum_of_squares(x - centre, axes) / float(freedom), centre
+
+
+@decomposes(aten.var.correction)
+def _var(*args: Any, **kwargs: Any) -> Any:
+    moments = _var_mean(*args, **kwargs)
+    return moments if moments is NotImplemented else moments[0]
+
+
+@decomposes(aten.std.correction)
+def _std(*args: Any, **kwargs: Any) -> Any:
+    variance = _var(*args, **kwargs)
+    return variance if variance is NotImplemented else apply(tl.sqrt, variance, dtype=variance.dtype, is_costly=True)
+
+
+@decomposes(aten.linalg_vector_norm.default)
+def _vector_norm(out: Layout, x: Strided, order: float, axes: Axes, keepdim: bool, dtype: Any) -> Any:
+    wide = compute_type(out.dtype)
+    if order == 2:
+        return apply(tl.sqrt, sum_of_squares(x.to(out.dtype), axes), dtype=wide, is_costly=True)
+    if order in (1, math.inf):
+        return reduce("sum" if order == 1 else "max", apply(abs, x, dtype=wide), axes)
+    return NotImplemented
+
+
+@decomposes(aten._adaptive_avg_pool2d.default)
+def _adaptive_avg_pool(out: Layout, x: Strided, size: Sequence[int]) -> Any:
+    *outer, height, width = x.shape
+    if height % size[0] or width % size[1]:
+        return NotImplemented
+    return mean(x.reshape([*outer, size[0], height // size[0], size[1], width // size[1]]), [-3, -1])

@@ -1,0 +1,103 @@
+"""What an operator returns, given only the layouts of its arguments. Answers are remembered: layers repeat."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+ANSWERS_KEPT = 16_384
+
+# On meta tensors these answer as a GPU would, with other strides or side results than the kernels that will run.
+_DEPEND_ON_DEVICE = {
+    aten.convolution,
+    aten.convolution_backward,
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten._embedding_bag,
+    aten._embedding_bag_forward_only,
+    aten.log_sigmoid_forward,
+}
+
+
+class Untraceable(Exception):
+    """The code needs values, or does something else that a tape cannot hold."""
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Returned(NamedTuple):
+    """A tensor that an operator returns."""
+
+    layout: Layout
+    aliases: int | None  # which of the tensor arguments has the same storage
+    is_argument: bool  # it is that very tensor
+
+
+class Number(NamedTuple):
+    """Keeps 1, 1.0 and True apart in a key."""
+
+    kind: type
+    value: Any
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+@functools.lru_cache(ANSWERS_KEPT)
+def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], default: torch.dtype) -> Any:
+    """The operator's result, with a `Returned` for each tensor. Arguments hold a `Layout` for each tensor."""
+    on_host = op.overloadpacket in _DEPEND_ON_DEVICE
+    device = torch.device("cpu" if on_host else "meta")
+    tensors: list[torch.Tensor] = []
+
+    def thaw(item: Any) -> Any:
+        if isinstance(item, Layout):
+            storage = torch.empty(item.offset + span(item.shape, item.strides), dtype=item.dtype, device=device)
+            tensors.append(storage.as_strided(item.shape, item.strides, item.offset))
+            return tensors[-1]
+        if isinstance(item, Number):
+            return item.value
+        if isinstance(item, tuple):
+            return [thaw(part) for part in item]
+        return device if isinstance(item, torch.device) else item
+
+    def describe(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return type(item)(map(describe, item)) if type(item) is list else tuple(map(describe, item))
+        if item is None or op is aten.is_same_size.default:
+            return item
+        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_conj() or item.is_neg():
+            raise Untraceable(f"{op} returns something other than plain tensors")
+        source = next((i for i, tensor in enumerate(tensors) if torch._C._is_alias_of(tensor, item)), None)
+        layout = Layout(
+            item.dtype, tuple(item.shape), item.stride(), 0 if source is None else int(item.storage_offset())
+        )
+        return Returned(layout, source, source is not None and tensors[source] is item)
+
+    with _fake_mode() if on_host else contextlib.nullcontext():
+        try:
+            result = op(*thaw(args), **{name: thaw(value) for name, value in kwargs})
+        except Exception as error:  # the real call will raise the real error, if there is one
+            raise Untraceable(f"the result of {op} is not known without running it: {error}") from error
+        return describe(result)
+
+
+def _fake_mode() -> Any:
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode()
