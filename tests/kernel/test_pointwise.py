@@ -23,7 +23,7 @@ def assert_same(got, want):
         assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan())
 
 
-@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"])
+@pytest.mark.parametrize("op", ["exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"])
 def test_elementary_functions_are_within_four_units_in_the_last_place(run, op):
     generator = torch.Generator().manual_seed(0)
     any_bits = torch.randint(-(2**31), 2**31, (50_000,), generator=generator).int().view(torch.float32)

@@ -37,7 +37,7 @@ def _function(op: str) -> Callable[..., Tile]:
 maximum, minimum, fma, copysign = map(_function, ("maximum", "minimum", "fma", "copysign"))
 floor, ceil, trunc, round_even = map(_function, ("floor", "ceil", "trunc", "round"))
 exp, expm1, log, log1p, sqrt, power = map(_function, ("exp", "expm1", "log", "log1p", "sqrt", "pow"))
-tanh, erf, sin, cos = map(_function, ("tanh", "erf", "sin", "cos"))
+exp2, tanh, erf, sin, cos = map(_function, ("exp2", "tanh", "erf", "sin", "cos"))
 
 
 def rsqrt(x: Tile) -> Tile:

@@ -61,5 +61,8 @@ class Panels:
         if matrix.ndim != 2:
             raise tracing.error(f"panels hold a 2-D tile, not one of rank {matrix.ndim}")
         window, dtype, trace = self.ref.window(), self.ref.dtype, tracing.current()
-        packed = trace.add(ir.Pack(dtype, window.shape, matrix.to(dtype).value, self.format.group))
+        narrows = (matrix.dtype, dtype, self.format.group) == (torch.float32, torch.bfloat16, 2)  # done while packing
+        packed = trace.add(
+            ir.Pack(dtype, window.shape, (matrix if narrows else matrix.to(dtype)).value, self.format.group)
+        )
         trace.add(ir.Store(window, packed))

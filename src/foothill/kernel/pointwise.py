@@ -47,6 +47,7 @@ OPERATIONS: dict[str, Operation] = {
     "round": Operation(Typing.FLOAT, 1, torch.round),
     "copysign": Operation(Typing.FLOAT, 1, torch.copysign),
     "exp": Operation(Typing.FLOAT, 14, torch.exp),
+    "exp2": Operation(Typing.FLOAT, 10, torch.exp2),
     "expm1": Operation(Typing.FLOAT, 18, torch.expm1),
     "log": Operation(Typing.FLOAT, 26, torch.log),
     "log1p": Operation(Typing.FLOAT, 38, torch.log1p),

@@ -23,7 +23,8 @@ def _multiplier(dot: ir.Dot, processor: Processor) -> multiply.Multiply:
 
 
 def _packer(node: ir.Pack) -> pack.Pack:
-    return pack.Pack(node.dtype.itemsize, node.group, not is_dense(window_of(node.operand), 1))
+    narrows = node.operand.dtype != node.dtype
+    return pack.Pack(node.dtype.itemsize, node.group, not is_dense(window_of(node.operand), 1), narrows)
 
 
 def emit_dot(code: Evaluator, target: ir.Window, dot: ir.Dot) -> None:

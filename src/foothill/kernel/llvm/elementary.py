@@ -13,6 +13,7 @@ from foothill.kernel import ir, tracing
 from foothill.kernel.tiles import Operand, Tile, apply, as_tile, where
 
 _EXP_TAIL = (0.500000006, 0.166665427, 0.0416662811, 0.00836663138, 0.00139465306)  # (e^r - 1 - r) / r², |r| < 0.35
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.055507336, 0.00967151135, 0.00132647665)  # 2^r, |r| <= 0.5
 _LOG_TAIL = (  # (log(1 + f) - f) / f², -0.293 < f < 0.415
     *(-0.499999892, 0.333333082, -0.250015181, 0.200030252, -0.166112161),
     *(0.141632692, -0.132082247, 0.130061865, -0.0782632367),
@@ -59,6 +60,12 @@ def _split_exponent(x: Tile) -> tuple[Tile, Tile]:
 def _exp(x: Tile) -> Tile:
     shifted, rest = _split_exponent(_clamp(x, -104.0, 89.0))
     return _scale(rest + 1.0, shifted - _ROUNDER)
+
+
+def _exp2(x: Tile) -> Tile:
+    clamped = _clamp(x, -152.0, 130.0)
+    whole = apply("round", clamped)
+    return _scale(_polynomial(clamped - whole, _EXP2), whole)
 
 
 def _moderate_expm1(x: Tile) -> Tile:
@@ -110,6 +117,7 @@ def _wave(x: Tile, phase: float) -> Tile:
 
 FUNCTIONS: dict[str, Callable[[Tile], Tile]] = {
     "exp": _exp,
+    "exp2": _exp2,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

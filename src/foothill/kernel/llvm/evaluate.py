@@ -84,14 +84,14 @@ class Evaluator:
             self._known[key] = self._compute(*key)
         return self._known[key]
 
-    def hoist(self, value: ir.Value, point: Point, visited: set[tuple[ir.Value, Point]]) -> None:
-        """Compute the parts of a tile that all lanes share. LLVM would not move their loads out of a loop."""
-        if not value.shape or all(position.lanes == 1 for position in point):
+    def hoist(self, value: ir.Value, point: Point, moving: Position, visited: set[tuple[ir.Value, Point]]) -> None:
+        """Compute the parts of a tile that do not depend on `moving`. LLVM would not move their loads out of a loop."""
+        if not value.shape or moving not in point:
             self.position(value, point)
         elif (value, point) not in visited:
             visited.add((value, point))
             for operand in ir.operands(value):
-                self.hoist(operand, _operand_point(value, point), visited)
+                self.hoist(operand, _operand_point(value, point), moving, visited)
 
     def _compute(self, value: ir.Value, point: Point) -> Position:
         match value:

@@ -33,10 +33,13 @@ class Pack(NamedTuple):
     itemsize: int
     group: int
     dense_depth: bool  # whether the source is dense along the depth, or else along the columns
+    narrows: bool = False  # whether rows of float32 become pairs of bfloat16
 
     @property
     def name(self) -> str:
-        return f"pack.{self.group}x{self.itemsize}.{'columns' if self.dense_depth else 'rows'}"
+        return (
+            f"pack.{self.group}x{self.itemsize}.{'columns' if self.dense_depth else 'rows'}{'.narrow' * self.narrows}"
+        )
 
     def module(self, processor: Processor) -> str:
         asm = Assembly(processor)
@@ -51,7 +54,12 @@ class Pack(NamedTuple):
         return asm.advance(given.target, asm.binary("add", panel, asm.binary("mul", within, self.group)), self._dtype)
 
     def _read_at(self, asm: Assembly, given: Operands, line: Reg, along: Reg) -> str:
-        return asm.advance(given.source, asm.binary("add", asm.binary("mul", line, given.stride), along), self._dtype)
+        offset = asm.binary("add", asm.binary("mul", line, given.stride), along)
+        return asm.advance(given.source, offset, self._source_dtype)
+
+    @property
+    def _source_dtype(self) -> torch.dtype:
+        return torch.float32 if self.narrows else self._dtype
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -65,10 +73,10 @@ class Pack(NamedTuple):
             for line in (asm.binary("add", row, i) for i in range(group)):
                 inside = asm.binary("icmp slt", line, given.depth)
                 address = self._read_at(asm, given, asm.select(inside, line, row), column)
-                prefetch(asm, asm.advance(address, asm.binary("mul", given.stride, ROWS_AHEAD), self._dtype))
+                prefetch(asm, asm.advance(address, asm.binary("mul", given.stride, ROWS_AHEAD), self._source_dtype))
                 mask = None if count is None else asm.first_lanes(count, lanes)
-                parts.append(asm.select(inside, read(asm, address, self._dtype, lanes, mask), 0))
-            joined = join(asm, parts)
+                parts.append(asm.select(inside, read(asm, address, self._source_dtype, lanes, mask), 0))
+            joined = _narrowed(asm, *parts) if self.narrows else join(asm, parts)
             mixed = asm.shuffle(joined, joined, [i * lanes + lane for lane in range(lanes) for i in range(group)])
             write(asm, self._write_at(asm, given, asm.binary("udiv", row, group), column), mixed, None)
 
@@ -105,3 +113,10 @@ class Pack(NamedTuple):
                 transpose(lines, row, None)
             with asm.when(asm.binary("icmp slt", asm.maximum(whole, 0), given.depth)):
                 transpose(lines, whole, asm.binary("sub", given.depth, whole))
+
+
+def _narrowed(asm: Assembly, first: Reg, second: Reg) -> Reg:
+    """Both in bfloat16. This instruction flushes subnormal numbers, but so does the one that reads the panels."""
+    kind = f"<{2 * first.lanes} x bfloat>"
+    both = asm.named(f"call {kind} @llvm.x86.avx512bf16.cvtne2ps2bf16.512({second}, {first})")
+    return asm.value(f"bitcast {kind} {both} to <{2 * first.lanes} x i16>", torch.int16, 2 * first.lanes)

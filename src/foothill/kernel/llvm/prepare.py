@@ -86,7 +86,10 @@ class _Preparer(Rewriter):
             if isinstance(copied, ir.Dot):
                 self.replaced[node] = self._dot(copied)
             else:
-                self.replaced[node] = dataclasses.replace(copied, operand=_with_dense_axis(Tile(copied.operand)).value)
+                source = Tile(copied.operand)
+                narrows_columns = source.dtype != copied.dtype and not is_dense(window_of(source.value), 1)
+                source = _staged(source, source.dtype) if narrows_columns else _with_dense_axis(source)
+                self.replaced[node] = dataclasses.replace(copied, operand=source.value)
         return [*before, self.replaced[node]]
 
     def _once(self, value: ir.Value, prepare: Callable[..., Tile], *how: Hashable) -> ir.Value:

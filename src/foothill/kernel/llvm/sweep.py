@@ -1,7 +1,7 @@
 """One pass over a tile: loops over its outer axes, whole vectors along the last, and one masked vector at the end."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,6 +16,7 @@ from foothill.kernel.llvm.merge import inlined
 from foothill.kernel.pointwise import identity
 
 Stores = Sequence[ir.Store | ir.Scatter]
+_MOVING = Reg("poison", torch.int64)  # stands for the counter of a loop that has not begun
 
 
 def stores_of(sweep: ir.Sweep) -> Stores:
@@ -28,6 +29,10 @@ def computed_tiles(stores: Stores) -> set[ir.Value]:
 
 def emit_sweep(code: Evaluator, shape: tuple[ir.Dim, ...], stores: Stores) -> None:
     axis = lane_axis(shape)
+    if axis and _suits_strips(stores, axis):
+        with code.loops(shape[: axis - 1]) as outer, code.scope():
+            _Strips(code, stores, outer, shape).emit()
+        return
     for store in stores:
         if isinstance(fold := store.value, ir.Reduce) and not _folds_whole_rows(fold, axis):
             start = ir.Constant(fold.dtype, (), identity(fold.op, fold.dtype))
@@ -38,6 +43,13 @@ def emit_sweep(code: Evaluator, shape: tuple[ir.Dim, ...], stores: Stores) -> No
                 _emit_store(code, store, tuple(outer))
         else:
             _Row(code, stores, outer, axis, code.dim(shape[axis])).emit()
+
+
+def _suits_strips(stores: Stores, axis: int) -> bool:
+    """Whether the sweep only folds columns, of tiles that are in cache and so may be read in any order."""
+    folds = {store.value.axes for store in stores if isinstance(store.value, ir.Reduce)}
+    accesses = [node for node in (*computed_tiles(stores), *stores) if isinstance(node, ir.Read | ir.Write)]
+    return folds == {(axis - 1,)} and all(isinstance(node.window.buffer, ir.Local) for node in accesses)
 
 
 def _folds_whole_rows(fold: ir.Reduce, axis: int | None) -> bool:
@@ -77,46 +89,37 @@ def _vectors_per_step(stores: Stores, folds: bool) -> int:
     return 4 if folds and cost < 12 else 2
 
 
-class _Row:
-    """The innermost loop."""
+class _Folding:
+    """Steps of a sweep whose reductions over `axis` are kept in registers."""
 
-    def __init__(self, code: Evaluator, stores: Stores, outer: list[Reg], axis: int, length: Reg) -> None:
-        self.code, self.stores, self.outer, self.axis, self.length = code, stores, outer, axis, length
+    def __init__(self, code: Evaluator, stores: Stores, axis: int) -> None:
+        self.code, self.stores = code, stores
         self.folds = {s: s.value for s in stores if isinstance(s.value, ir.Reduce) and axis in s.value.axes}
+        self.wide = code.asm.processor.lanes * _vectors_per_step(stores, bool(self.folds))
 
-    def emit(self) -> None:
-        code, asm = self.code, self.code.asm
-        lanes = asm.processor.lanes
-        wide = lanes * _vectors_per_step(self.stores, bool(self.folds))
-        bulk, rest = self._accumulators(wide), self._accumulators(lanes)
-        with code.when(asm.binary("icmp sgt", self.length, 0)):
-            self._hoist()
-            split = asm.binary("and", self.length, -wide)
-            with code.loop(ZERO, split, wide) as start:
-                self._step(Ramp(start, 1, wide), bulk)
-            with code.loop(split, self.length, lanes) as start:
-                code.tail = asm.first_lanes(asm.binary("sub", self.length, start), lanes)
-                self._step(Ramp(start, 1, lanes), rest)
-                code.tail = None
-        for store, fold in self.folds.items():
-            self._finish(store.window, fold, bulk[store].get(), rest[store].get())
-
-    def _accumulators(self, lanes: int) -> dict[ir.Node, Cell]:
+    def accumulators(self, lanes: int) -> dict[ir.Node, Cell]:
         starts = {store: constant(identity(f.op, f.dtype), f.dtype, lanes) for store, f in self.folds.items()}
         return {store: Cell(self.code.asm, start) for store, start in starts.items()}
 
-    def _point(self, ramp: Ramp) -> Point:
-        return (*self.outer[: self.axis], ramp, *self.outer[self.axis + 1 :])
+    def vectors(self, length: Reg, step: Callable[[Ramp, bool], None]) -> None:
+        """Cover `length` positions: `step(ramp, True)` several vectors at once, then the rest under a mask."""
+        code, asm, lanes = self.code, self.code.asm, self.code.asm.processor.lanes
+        split = asm.binary("and", asm.maximum(length, 0), -self.wide)
+        with code.loop(ZERO, split, self.wide) as start:
+            step(Ramp(start, 1, self.wide), True)
+        with code.loop(split, length, lanes) as start:
+            code.tail = asm.first_lanes(asm.binary("sub", length, start), lanes)
+            step(Ramp(start, 1, lanes), False)
+            code.tail = None
 
-    def _hoist(self) -> None:
-        point = self._point(Ramp(Reg("poison", torch.int64), 1, 2))
+    def hoist(self, point: Point, moving: Position) -> None:
         visited: set[tuple[ir.Value, Point]] = set()
         for store in self.stores:
             for operand in ir.operands(store.value if isinstance(store.value, ir.Reduce) else store):
-                self.code.hoist(operand, point, visited)
+                self.code.hoist(operand, point, moving, visited)
 
-    def _step(self, ramp: Ramp, accumulators: dict[ir.Node, Cell]) -> None:
-        code, point = self.code, self._point(ramp)
+    def step(self, point: Point, accumulators: dict[ir.Node, Cell]) -> None:
+        code = self.code
         for store in self.stores:
             if store not in self.folds:
                 _emit_store(code, store, point)
@@ -124,6 +127,48 @@ class _Row:
             fold, before = self.folds[store], accumulators[store].get()
             after = compute(code.asm, fold.op, fold.dtype, before, code.value(fold.operand, point))
             accumulators[store].set(after if code.tail is None else code.asm.select(code.tail, after, before))
+
+
+class _Strips(_Folding):
+    """The two innermost loops, exchanged: down each strip of columns in turn."""
+
+    def __init__(self, code: Evaluator, stores: Stores, outer: list[Reg], shape: tuple[ir.Dim, ...]) -> None:
+        super().__init__(code, stores, len(outer))
+        self.outer, self.shape = outer, shape
+
+    def emit(self) -> None:
+        self.vectors(self.code.dim(self.shape[len(self.outer) + 1]), self._strip)
+
+    def _strip(self, columns: Ramp, is_whole: bool) -> None:
+        code, height = self.code, self.code.dim(self.shape[len(self.outer)])
+        after = (columns, *[ZERO] * (len(self.shape) - len(self.outer) - 2))
+        totals = self.accumulators(columns.lanes)
+        with code.when(code.asm.binary("icmp sgt", height, 0)):
+            self.hoist((*self.outer, _MOVING, *after), _MOVING)
+            with code.loop(ZERO, height) as row:
+                self.step((*self.outer, row, *after), totals)
+        for store in self.folds:
+            code.place(store.window, (*self.outer, *after)).store(totals[store].get(), code.tail)
+
+
+class _Row(_Folding):
+    """The innermost loop."""
+
+    def __init__(self, code: Evaluator, stores: Stores, outer: list[Reg], axis: int, length: Reg) -> None:
+        super().__init__(code, stores, axis)
+        self.outer, self.axis, self.length = outer, axis, length
+
+    def emit(self) -> None:
+        code = self.code
+        bulk, rest = self.accumulators(self.wide), self.accumulators(code.asm.processor.lanes)
+        with code.when(code.asm.binary("icmp sgt", self.length, 0)):
+            self.hoist(self._point(_MOVING), _MOVING)
+            self.vectors(self.length, lambda ramp, is_whole: self.step(self._point(ramp), bulk if is_whole else rest))
+        for store, fold in self.folds.items():
+            self._finish(store.window, fold, bulk[store].get(), rest[store].get())
+
+    def _point(self, position: Position) -> Point:
+        return (*self.outer[: self.axis], position, *self.outer[self.axis + 1 :])
 
     def _finish(self, window: ir.Window, fold: ir.Reduce, bulk: Reg, rest: Reg) -> None:
         asm = self.code.asm

@@ -1,16 +1,18 @@
 """Flash attention: a running softmax over blocks of keys, so that the score matrix never exists."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from foothill.kernel import language as tl
 from foothill.ops.attention.problem import UNLIMITED, Band, Problem, even_block, or_zero
+from foothill.ops.copy import contiguous
 from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 4  # up to here, a vector of queries would be mostly empty
 ROW_BLOCK = 64
-KEY_BLOCK = 128
+KEY_BLOCK = 132
 
 
 class Outputs(NamedTuple):
@@ -33,6 +35,8 @@ def attention(
     """Lanes run along the queries, so that a row's maximum and sum need no shuffle. With few rows, along the keys."""
     query, key, value, bias = inputs
     out, largest_out, lse = outputs
+    out = out.as_strided((*query.shape[:4], value.shape[3]), out.strides)
+    in_pairs = value.dtype == torch.bfloat16 and tl.panel_format(value.dtype).group > 1
     key_axis = int(few_rows)
     order = (0, 1) if few_rows else (1, 0)  # turns [rows, anything] into the kernel's orientation, and back
     batches, key_heads, group, row_count, _ = query.shape
@@ -45,6 +49,7 @@ def attention(
         seen = Band(*band).keys_seen(rows, key.shape[2]) if band else tl.Span(0, key.shape[2])
         # Unscaled scores have the same maximum, so one pass over them is saved.
         late_scale = 1.0 if scales_first else scale
+        rate = late_scale * math.log2(math.e)
         for block in tl.loop(tl.Blocks(seen.length, blocks[1])):
             keys = tl.Span(seen.start + block.start, block.length)
             key_tile, values = key[batch, head, keys].load(), value[batch, head, keys]
@@ -56,16 +61,19 @@ def attention(
 
             grown = tl.variable(tl.maximum(largest.load(), scores.load().max(key_axis)))
             shift = tl.variable(or_zero(grown.load())).load()
-            decay = tl.variable(tl.exp((largest.load() - shift) * late_scale)).load()
+            decay = tl.variable(tl.exp2((largest.load() - shift) * rate)).load()
             largest.store(grown.load())
-            scores.store(tl.exp((scores.load() - shift.unsqueeze(key_axis)) * late_scale))
+            scores.store(tl.exp2((scores.load() - shift.unsqueeze(key_axis)) * rate))
             total.store(tl.fma(total.load(), decay, scores.load().sum(key_axis)))
             blend.store(blend.load() * decay.unsqueeze(key_axis))
             if few_rows:
                 blend.store(blend.load() + (scores.load().unsqueeze(2) * values.load()).sum(1))
-            else:
-                weights = scores.load().to(value.dtype) if value.dtype == torch.bfloat16 else scores.load()
+            elif in_pairs:
+                weights = tl.Panels.local(value.dtype, *scores.shape)
+                weights.store(scores.load())
                 blend.store(tl.dot(values.permute(1, 0).load(), weights, blend.load()))
+            else:
+                blend.store(tl.dot(values.permute(1, 0).load(), scores.load(), blend.load()))
 
         divisor = tl.where(total.load() == 0, 1.0, total.load())
         out[at].permute(*order).store(blend.load() * (1.0 / divisor).unsqueeze(key_axis))
@@ -88,7 +96,9 @@ def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs) -> None:
 
     query = per_row(problem.query)
     assert query is not None
-    blocks = (min(ROW_BLOCK, query.shape[3]), even_block(keys, KEY_BLOCK, 4))
+    if query.shape[2] * query.shape[3] > 2 * ROW_BLOCK:
+        key, value = _ready_for_dot(tape, key, value)
+    blocks = (min(ROW_BLOCK, query.shape[3]), even_block(keys, KEY_BLOCK, 12))
     attention.launch(
         tape,
         (query, key, value, per_row(problem.bias)),
@@ -99,3 +109,12 @@ def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs) -> None:
         few_rows=query.shape[3] <= FEW_ROWS,
         scales_first=problem.bias is not None or not 1e-20 < problem.scale < 1e20,
     )
+
+
+def _ready_for_dot(tape: TapeBuilder, key: View, value: View) -> tuple[View, View]:
+    """In the form that a dot reads in place, since each block of rows would otherwise prepare them again."""
+    form = tl.panel_format(key.dtype)
+    if form.group == 1:
+        return contiguous(tape, key, form.left), contiguous(tape, value, form.left)
+    turn = (0, 1, 3, 2)
+    return contiguous(tape, key), contiguous(tape, value.permute(turn)).permute(turn)
