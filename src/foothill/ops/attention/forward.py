@@ -12,7 +12,7 @@ from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 4  # up to here, a vector of queries would be mostly empty
 ROW_BLOCK = 64
-KEY_BLOCK = 132
+KEY_BLOCK = 264
 
 
 class Outputs(NamedTuple):
