@@ -1,6 +1,6 @@
 """The routine that multiplies two matrices in cache, a block of accumulator registers at a time.
 
-Every element is summed in the order of the depth, so its bits depend neither on the other sizes nor on the blocking.
+Every element is summed in the order of the depth, so its bits do not depend on the numbers of rows and columns.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import torch
 
 from foothill.kernel.llvm import products
 from foothill.kernel.llvm.access import prefetch, read, write
+from foothill.kernel.llvm.arithmetic import compute
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant
 from foothill.kernel.llvm.processor import CACHE_LINE, Processor
 from foothill.kernel.llvm.products import ROWS, Product
@@ -125,13 +126,15 @@ class _Panel(NamedTuple):
         asm, done, fetched = self.asm, Cell(self.asm, _ZERO), Cell(self.asm, _ZERO)
         mask = asm.first_lanes(self.last_lanes, asm.processor.lanes)
         masks = [*[None] * (self.vectors - 1), mask]
+        zero = constant(0, self.product.total, asm.processor.lanes)
         for height in HEIGHTS:
             with asm.loop(done.get(), asm.binary("sub", self.given.rows, height - 1), height) as row:
-                totals = self._start(row, height, masks)
+                totals = [[Cell(asm, zero) for _ in masks] for _ in range(height)]
                 with asm.loop(_ZERO, self.steps) as step:
                     prefetch(asm, asm.advance(self.upcoming, fetched.get(), torch.uint8))
                     fetched.set(asm.binary("add", fetched.get(), self.pace))
                     self._step(row, step, totals, masks)
+                self._add_start(row, totals, masks)
                 self._finish(row, totals, masks)
                 done.set(asm.binary("add", row, height))
 
@@ -140,15 +143,14 @@ class _Panel(NamedTuple):
         first = _offset(asm, matrix, dtype, (row, stride), (self.column, 1), (below, stride))
         return [asm.advance(first, constant(i * asm.processor.lanes), dtype) for i in range(self.vectors)]
 
-    def _start(self, row: Reg, height: int, masks: list[Reg | None]) -> list[list[Cell]]:
+    def _add_start(self, row: Reg, totals: list[list[Cell]], masks: list[Reg | None]) -> None:
+        """Last, so that a long sum that is made block by block gathers less rounding error."""
         asm, given, dtype, lanes = self.asm, self.given, self.product.total, self.asm.processor.lanes
-        totals = [[Cell(asm, constant(0, dtype, lanes)) for _ in masks] for _ in range(height)]
         with asm.when(asm.value(f"icmp ne ptr {given.start}, null", torch.bool)):
             for below, cells in enumerate(totals):
                 addresses = self._addresses(given.start, given.start_row, row, below)
                 for cell, address, mask in zip(cells, addresses, masks, strict=True):
-                    cell.set(read(asm, address, dtype, lanes, mask))
-        return totals
+                    cell.set(compute(asm, "add", dtype, cell.get(), read(asm, address, dtype, lanes, mask)))
 
     def _step(self, row: Reg, step: Reg, totals: list[list[Cell]], masks: list[Reg | None]) -> None:
         asm, given, product, lanes = self.asm, self.given, self.product, self.asm.processor.lanes

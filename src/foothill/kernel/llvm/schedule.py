@@ -42,4 +42,5 @@ def work_terms(block: list[ir.Node], repeats: tuple[ir.Dim, ...] = ()) -> list[T
 def tasks_per_run(tasks: int, work: float) -> int:
     threads = max(1, min(torch.get_num_threads(), int(work // WORTH_A_THREAD)))
     runs = threads * max(1, min(MOST_RUNS, int(work / threads // WORTH_REBALANCING))) if threads > 1 else 1
-    return max(1, math.ceil(tasks / runs))
+    # Short runs round down, or the last one would leave the other threads waiting for most of a run.
+    return max(1, tasks // runs if runs > threads else math.ceil(tasks / runs))

@@ -1,0 +1,1 @@
+"""Matrix products, and the parts of them that convolutions share."""

@@ -1,0 +1,62 @@
+"""Cache blocking, as the kernels of products and convolutions do it around `dot`."""
+
+from collections.abc import Iterator
+
+import torch
+
+from foothill.kernel import language as tl
+
+FLOAT_TYPES = (torch.float32, *tl.HALF_TYPES)
+DEEPEST_BLOCK = 512  # instructions along the depth; a panel of that much takes an eighth of a 1 MB cache
+
+
+def round_up(size: int, multiple: int) -> int:
+    return tl.ceil_div(size, multiple) * multiple
+
+
+def even_block(size: int, limit: int, multiple: int = 1) -> int:
+    """The block that cuts `size` in as few pieces as blocks of `limit` would, but equal ones."""
+    size = max(size, 1)
+    return round_up(tl.ceil_div(size, tl.ceil_div(size, limit)), multiple)
+
+
+def depth_block(depth: int, form: tl.PanelFormat) -> int:
+    """Sums are rounded block by block, so nothing but the depth and the type may enter this."""
+    return even_block(depth, DEEPEST_BLOCK * form.group, 16 * form.group)
+
+
+def parts(span: tl.Span, size: tl.Size) -> Iterator[tl.Span]:
+    for part in tl.loop(tl.Blocks(span.length, size)):
+        yield tl.Span(span.start + part.start, part.length)
+
+
+def staged(source: tl.Ref, dtype: torch.dtype) -> tl.Ref:
+    """`source` with dense rows of `dtype`: itself, or a copy in scratch memory."""
+    if source.dtype == dtype and is_dense(source):
+        return source
+    copy = tl.local(dtype, source.shape)
+    copy.store(source.load())
+    return copy
+
+
+def is_dense(ref: tl.Ref, axis: int = -1) -> bool:
+    return isinstance(stride := ref.strides[axis], int) and stride == 1
+
+
+def multiply(left: tl.Ref, right: tl.Ref | tl.Panels, columns: tl.Span, block: tl.Size, packs: bool = False) -> tl.Ref:
+    """left @ right[:, columns] in scratch memory, `block` of the depth at a time."""
+
+    def factor(depth: tl.Span) -> tl.Tile | tl.Panels:
+        if isinstance(right, tl.Panels):
+            return right[depth, columns]
+        if not packs:
+            return right[depth, columns].load()
+        panels = tl.Panels.local(right.dtype, depth.length, columns.length)
+        panels.store(right[depth, columns].load())
+        return panels
+
+    first = tl.Span(0, tl.minimum(left.shape[1], block))
+    total = tl.variable(tl.dot(left[:, first].load(), factor(first)))
+    for depth in parts(tl.Span(block, left.shape[1] - first.length), block):
+        total.store(tl.dot(left[:, depth].load(), factor(depth), total.load()))
+    return total

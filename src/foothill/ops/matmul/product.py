@@ -1,0 +1,154 @@
+"""Batches of matrix products: the kernels, and the choice among them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from foothill.kernel import language as tl
+from foothill.ops.matmul.blocks import depth_block, even_block, multiply, parts, round_up, staged
+from foothill.ops.matmul.result import Function, Result, finish
+from foothill.runtime.tape import TapeBuilder, View
+
+FEW_ROWS = 16  # from here up, no choice that changes bits may look at the number of rows
+NARROW = 4  # a side this short would leave most of a block of accumulators idle
+LEFT_BYTES = 1 << 20  # of a task's rows, which are read again for each panel
+MOST_ROWS = 512
+STEP_ELEMENTS = 32 << 10  # of the right operand, and of the sums, in one step
+STREAMED_ROWS = 16  # of a right operand that is read once, in place: about what the processor can fetch ahead in
+NEARBY_BYTES = 128 << 10  # a right operand this small stays in cache whatever its strides
+
+# In the time of one product of two elements: to bring an element of an operand into a task.
+STAGING_COST, PACKING_COST, STREAMING_COST = 4, 16, 4
+
+
+class Blocking(NamedTuple):
+    task_rows: int
+    task_columns: int
+    step_columns: int
+    step_depth: int
+
+
+@tl.kernel
+def matmul(
+    left: tl.Ref,
+    right: tl.Ref,
+    result: Sequence[Any],
+    blocking: Sequence[tl.Tile],
+    *,
+    left_type: torch.dtype,
+    packs: bool,
+    function: Function,
+) -> None:
+    """`right` is [batch, depth, columns], or has one more axis if it is in panels."""
+    task_rows, task_columns, step_columns, step_depth = blocking
+    batches, height, width = result[0].shape
+    for batch, rows, columns in tl.parallel(batches, tl.Blocks(height, task_rows), tl.Blocks(width, task_columns)):
+        near = staged(left[batch, rows], left_type)
+        factor = right[batch] if right.ndim == 3 else tl.Panels(right[batch], width, tl.panel_format(right.dtype))
+        for part in parts(columns, step_columns):
+            finish(multiply(near, factor, part, step_depth, packs).load(), result, (batch, rows, part), function)
+
+
+@tl.kernel
+def inner_products(
+    left: tl.Ref, right: tl.Ref, result: Sequence[Any], task_columns: tl.Tile, *, function: Function
+) -> None:
+    """For a few rows, and a right operand that is dense along the depth: it is read once, in the order it lies in."""
+    batches, height, width = result[0].shape
+    for batch, columns in tl.parallel(batches, tl.Blocks(width, task_columns)):
+        near = staged(left[batch, :height], torch.float32)
+        lines = right[batch, : near.shape[1], columns].permute(1, 0)
+        totals = (lines[:, None].load() * near[None].load()).sum(2)
+        finish(totals.permute(1, 0), result, (batch, slice(None), columns), function)
+
+
+@tl.kernel
+def pack_panels(matrices: tl.Ref, packed: tl.Ref, step_depth: tl.Tile) -> None:
+    form = tl.panel_format(matrices.dtype)
+    batches, depth, width = matrices.shape
+    for batch, columns, rows in tl.parallel(batches, tl.Blocks(width, form.width), tl.Blocks(depth, step_depth)):
+        tl.Panels(packed[batch], width, form)[rows, columns].store(matrices[batch, rows, columns].load())
+
+
+def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
+    """Finish `result` [batch, rows, columns] from left [batch, rows, depth] @ right [batch, depth, columns]."""
+    batches, rows, columns = result.out.shape
+    if not result.out.numel:
+        return
+    turns = columns <= NARROW and rows > columns and not right.slot.is_weight
+    if turns:
+        left, right, rows, columns = _transposed(right), _transposed(left), columns, rows
+        result = result.map(_transposed)
+    depth, form = left.shape[2], tl.panel_format(right.dtype)
+    keeps_packed = right.slot.is_weight and depth > 0
+    is_float = right.dtype.is_floating_point
+    if is_float and rows <= NARROW and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
+        task_columns = even_block(columns, max(1, min(256, STEP_ELEMENTS // depth)))
+        inner_products.launch(tape, left, right, result.arguments(), task_columns, function=result.function)
+        return
+
+    left_type, step_depth = form.left, depth_block(depth, form)
+    in_place = is_float and right.strides[2] == 1 and not keeps_packed
+    if in_place and rows < FEW_ROWS:
+        left_type = torch.float32
+        step_depth = step_depth if _is_nearby(right) and not turns else STREAMED_ROWS
+    else:
+        in_place = in_place and _is_nearby(right)
+    packs = not (in_place or keeps_packed)
+    stages = left.dtype != left_type or left.strides[2] != 1
+    blocking = choose_blocking((batches, rows, columns, depth), step_depth, form, stages, packs)
+    factor = _kept_panels(tape, right) if keeps_packed else right
+    constants = {"left_type": left_type, "packs": packs, "function": result.function}
+    matmul.launch(tape, left, factor, result.arguments(), blocking, **constants)
+
+
+def _transposed(view: View) -> View:
+    return view.permute((0, 2, 1))
+
+
+def _is_nearby(right: View) -> bool:
+    return right.shape[1] * right.strides[1] * right.dtype.itemsize <= NEARBY_BYTES
+
+
+def _kept_panels(tape: TapeBuilder, right: View) -> View:
+    form, (batches, depth, columns) = tl.panel_format(right.dtype), right.shape
+    distinct = right.as_strided((batches if right.strides[0] else 1, depth, columns), right.strides)
+
+    def fill(packed: View) -> None:
+        pack_panels.launch(tape, distinct, packed, depth_block(depth, form))
+
+    packed = tape.derive(distinct, "panels", right.dtype, (distinct.shape[0], *form.shape(depth, columns)), fill)
+    return packed.expand((batches, *packed.shape[1:]))
+
+
+def choose_blocking(sizes: Sequence[int], step_depth: int, form: tl.PanelFormat, stages: bool, packs: bool) -> Blocking:
+    batches, rows, columns, depth = sizes
+    tallest = min(max(LEFT_BYTES // max(depth * form.left.itemsize, 1), 32 * form.rows), MOST_ROWS)
+    costs = STAGING_COST if stages else 1, PACKING_COST if packs else STREAMING_COST
+    task_rows, task_columns = share_out(batches, (rows, columns), (form.rows, form.width), tallest, costs)
+    fitting = STEP_ELEMENTS // max(step_depth, min(task_rows, rows)) // form.width * form.width
+    step_columns = even_block(task_columns, max(fitting, form.width), form.width)
+    return Blocking(task_rows, task_columns if stages else step_columns, step_columns, step_depth)
+
+
+def share_out(
+    batches: int, sizes: Sequence[int], multiples: Sequence[int], tallest: int, costs: Sequence[float]
+) -> tuple[int, int]:
+    """The rows and columns of a task with which the threads finish soonest.
+
+    `costs` is what a task pays for each of its rows and for each of its columns, where one result costs 1.
+    """
+    (rows, columns), threads = sizes, torch.get_num_threads()
+    fewest = tl.ceil_div(rows, tallest)
+    choices = []
+    for row_blocks in {round_up(fewest, threads), *(fewest << power for power in range(threads.bit_length()))}:
+        height = round_up(tl.ceil_div(rows, row_blocks), multiples[0])
+        strips = batches * tl.ceil_div(rows, height)
+        for column_blocks in {1, threads // math.gcd(strips, threads), tl.ceil_div(threads, strips)}:
+            width = round_up(tl.ceil_div(columns, column_blocks), multiples[1])
+            turns = tl.ceil_div(strips * tl.ceil_div(columns, width), threads)
+            tall, wide = min(height, rows), min(width, columns)
+            choices.append((turns * (tall * wide + tall * costs[0] + wide * costs[1]), height, width))
+    return min(choices)[1:]
