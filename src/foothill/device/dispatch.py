@@ -99,9 +99,10 @@ def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
     if any(tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() for tensor in tensors):
         return None
     if op in CUSTOM_OPERATORS:
-        if len({tensor.device for tensor in tensors}) > 1:
+        lowering = LOWERINGS.get(op, CUSTOM_OPERATORS[op].lowering)
+        if lowering is None or len({tensor.device for tensor in tensors}) > 1:
             return None
-        return plans.make_plan(op, LOWERINGS.get(op, CUSTOM_OPERATORS[op].lowering), args, kwargs)
+        return plans.make_plan(op, lowering, args, kwargs)
     return plans.make_plan(op, LOWERINGS[op], args, kwargs) if op in LOWERINGS else None
 
 
@@ -146,8 +147,10 @@ def _describe(name: str) -> int:
         traits |= Trait.MIXES_DEVICES
     if name in _composite:
         traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
-    if op in LOWERINGS or op in CUSTOM_OPERATORS:
+    if op in LOWERINGS or (op in CUSTOM_OPERATORS and CUSTOM_OPERATORS[op].lowering):
         traits |= Trait.KEYED | Trait.KEYED_BY_VALUES
+    elif op in CUSTOM_OPERATORS:
+        traits |= Trait.IN_PYTHON
     if any(op in operators if operators is not None else Trait.METADATA_ONLY not in traits for _, operators in _checks):
         traits |= Trait.KEYED
     written = sum(1 << position for position in written_positions(op))

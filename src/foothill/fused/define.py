@@ -16,6 +16,7 @@ from foothill.fused.checks import ArgumentError
 from foothill.fused.gradient import needs_gradient, run_with_gradient
 from foothill.fused.schema import schema_of
 from foothill.ops.registry import COMPOSITIONS
+from foothill.runtime import interception, plans
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -70,9 +71,11 @@ def fused_op(
         else:
             library.impl(full_name, composition, "Meta")
         library.impl(full_name, composition if takes_cpu else run, "CPU")
-        library.impl(full_name, run, "PrivateUse1")
         if differentiable:
             library.impl(full_name, functools.partial(_run_under_autograd, operator), "Autograd")
+        if "Written" in function.__annotations__["return"]:  # torch cannot functionalise these by itself
+            library.impl(full_name, composition, "Functionalize")
+        plans.serve(overload, None, run, differentiable)
         if depends != "values":
             COMPOSITIONS[overload] = composition
         return function
@@ -101,7 +104,7 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
                 result = function(*args, **kwargs)
         except ArgumentError as error:
             raise RuntimeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
-        if result is None or "Written" in annotation or "Given" in annotation:
+        if result is None or "Written" in annotation or "Given" in annotation:  # these return their own arguments
             return result
         if isinstance(result, Tensor):
             return result.contiguous()
@@ -129,7 +132,8 @@ def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         first = first or tensor.device
         if tensor.device != first:
             raise RuntimeError(f"{operator.overload.name()}: {name} is on {tensor.device}, but expected on {first}")
-    return operator.composition(*args, **kwargs)
+    with interception.internal(interception.HiddenFrom.RULES):
+        return operator.composition(*args, **kwargs)
 
 
 def _run_under_autograd(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ class Trait(enum.IntFlag):
     KEYED = 16  # calls go through the plan cache, by types, shapes, strides and all arguments but floats
     KEYED_BY_VALUES = 32  # floats too
     KEYED_BY_PLACE = 64  # and each tensor's offset and its storage's record
+    IN_PYTHON = 128  # it never has a plan, so its calls go straight to Python
 
 
 WRITTEN_SHIFT = 8  # above its traits, an operator's description has a bit for each argument that it writes
@@ -48,7 +49,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class CustomOperator:
-    lowering: Callable[..., Any]
+    lowering: Callable[..., Any] | None
     stepwise: Callable[..., Any]
     differentiable: bool
 
@@ -57,12 +58,12 @@ CUSTOM_OPERATORS: dict[OpOverload, CustomOperator] = {}
 
 
 def serve(
-    op: OpOverload, lowering: Callable[..., Any], stepwise: Callable[..., Any], differentiable: bool = False
+    op: OpOverload, lowering: Callable[..., Any] | None, stepwise: Callable[..., Any], differentiable: bool = False
 ) -> None:
     """Serves an operator of ours on npu from the plan cache, from now on or once the device is activated.
 
     `lowering` is like those in `ops.registry`, and may raise. `stepwise` gets the real arguments when that returns
-    NotImplemented, when the tensors are not all on one npu, or when a written one overlaps another.
+    NotImplemented or is None, when the tensors are not all on one npu, or when a written one overlaps another.
 
     For a `differentiable` operator, a call that needs a gradient goes to its own Autograd kernel, and no other does.
     """

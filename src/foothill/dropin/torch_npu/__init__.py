@@ -4,8 +4,7 @@ import importlib
 from typing import Any
 
 import torch
-from torch_npu import npu
-from torch_npu._operators import *  # noqa: F403
+from torch_npu import _operators, npu
 
 from foothill.activation import torch_npu_version
 from foothill.device.core import activate
@@ -13,6 +12,7 @@ from foothill.device.core import activate
 __version__ = torch_npu_version(torch.__version__)
 
 activate(npu)
+_operators.define_on_demand()
 
 _SUBMODULES = ("_C", "contrib", "optim", "profiler", "testing", "utils")
 
@@ -20,4 +20,5 @@ _SUBMODULES = ("_C", "contrib", "optim", "profiler", "testing", "utils")
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"torch_npu.{name}")
-    raise AttributeError(f"foothill does not implement torch_npu.{name}")
+    value = globals()[name] = _operators.lookup(name)
+    return value

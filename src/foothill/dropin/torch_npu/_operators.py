@@ -1,12 +1,39 @@
-"""The operators of `torch.ops.npu` and `torch.ops.atb`, and the dtype codes, under their names in `torch_npu`."""
+"""The operators of `torch.ops.npu` and `torch.ops.atb`, and the dtype codes, under their names in `torch_npu`.
+
+Defining the operators takes a tenth of a second, so it waits until a program first asks for one.
+"""
+
+import importlib
+from typing import Any
 
 import torch
+from torch._ops import _OpNamespace
 
-from foothill.fused import OPERATORS
-from foothill.fused.dtypes import CARD_CODES
+_NAMESPACES = ("npu", "atb")
 
-_NAMES = (key.partition(".")[0].split("::") for key in OPERATORS)
-_EXPORTS = {name: getattr(getattr(torch.ops, space), name) for space, name in _NAMES if space in ("npu", "atb")}
-_EXPORTS |= {name: code for name, code in CARD_CODES.items() if name != "bool"}  # that one would hide the builtin
-globals().update(_EXPORTS)
-__all__ = sorted(_EXPORTS)
+
+class _DefinedOnDemand(_OpNamespace):
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__"):
+            importlib.import_module("foothill.fused")
+        return super().__getattr__(name)
+
+
+def define_on_demand() -> None:
+    for namespace in _NAMESPACES:
+        getattr(torch.ops, namespace).__class__ = _DefinedOnDemand
+
+
+def lookup(name: str) -> Any:
+    """What `torch_npu.<name>` is. An operator that foothill lacks is no attribute, so that callers' fallbacks work."""
+    if not name.startswith("__"):
+        from foothill.fused.dtypes import CARD_CODES
+
+        if name in CARD_CODES and name != "bool":  # as a global of torch_npu, that one would hide the builtin
+            return CARD_CODES[name]
+        for namespace in _NAMESPACES:
+            if hasattr(getattr(torch.ops, namespace), name) and name != "name":
+                return getattr(getattr(torch.ops, namespace), name)
+    if name.lstrip("_").startswith("npu_"):
+        raise AttributeError(f"foothill does not implement torch_npu.{name}; docs/coverage.md lists what it does")
+    raise AttributeError(f"foothill does not implement torch_npu.{name}")

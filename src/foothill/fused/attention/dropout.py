@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 
 import torch
@@ -10,25 +9,19 @@ from torch import Tensor
 
 from foothill.fused.checks import check_tensor, require
 from foothill.fused.define import fused_op, has_values
+from foothill.runtime.glue import native
 
 
-def next_seed(like: Tensor) -> tuple[int, int]:
-    """Advance the device's generator, and return the (seed, offset) of a mask. After seeding, the offset is 0."""
-    if not has_values(like):
-        return 0, 0
-    seed = torch.get_device_module(like.device).initial_seed()
-    fresh = torch.Generator(like.device).manual_seed(seed)
-    first, current = (torch.randint(2**62, (), generator=source, device=like.device) for source in (fresh, None))
-    return seed - 2**64 * (seed >= 2**63), int(first) ^ int(current)
+def next_seed(device: torch.device) -> tuple[int, int]:
+    """The device generator's seed and offset, which then moves on."""
+    generator = native().default_generator(device.index)
+    seed, offset = generator.initial_seed(), generator.get_offset()
+    generator.set_offset(offset + 4)
+    return seed - 2**64 * (seed >= 2**63), offset
 
 
 def keep_mask(like: Tensor, count: int, keep_prob: float, seed: int, offset: int) -> Tensor:
-    if not has_values(like):
-        return like.new_empty(count, dtype=torch.bool)
-    # torch's generator takes no offset, and only 32 bits of its seed count.
-    digest = hashlib.blake2b(f"{seed} {offset}".encode(), digest_size=4).digest()
-    generator = torch.Generator(like.device).manual_seed(int.from_bytes(digest))
-    return torch.rand(count, generator=generator, dtype=torch.float32, device=like.device) < keep_prob
+    return unpack_mask(torch.ops.npu._npu_dropout_gen_mask(like.detach(), [count], 1 - keep_prob, seed, offset), count)
 
 
 def unpack_mask(packed: Tensor, count: int) -> Tensor:
@@ -51,6 +44,11 @@ def _npu_dropout_gen_mask(
 ) -> Tensor:
     """A packed mask that drops each element with probability p. `parallel` and `sync` only schedule the card's work."""
     require(0 <= p <= 1, f"p must be between 0 and 1, but is {p}")
+    require(offset >= 0 and min(size, default=0) >= 0, "offset and size must not be negative")
     count = -(-math.prod(size) // 128) * 128
-    keep = keep_mask(self, count, 1 - p, seed, offset).view(-1, 8).to(torch.uint8)
+    generator = None
+    if has_values(self):
+        generator = torch.Generator(self.device).manual_seed(seed)
+        generator.set_offset(-(-offset // 4) * 4)
+    keep = (torch.rand(count // 8, 8, generator=generator, dtype=torch.float32, device=self.device) >= p).to(torch.uint8)
     return (keep << torch.arange(8, dtype=torch.uint8, device=self.device)).sum(-1, dtype=torch.uint8)

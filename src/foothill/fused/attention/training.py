@@ -75,14 +75,17 @@ class Call:
             problems.append(replace(part, mask=mask))
         return problems
 
-    def with_dropout(self, problems: list[Attention], packed: Tensor | None, seed: int, offset: int) -> list[Attention]:
+    def with_dropout(self, problems: list[Attention], source: Tensor | tuple[int, int] | None) -> list[Attention]:
+        """The mask comes from its packed bits, from a seed and an offset, or else from the device's generator."""
         if self.keep_prob == 1:
             return problems
         counts = [_score_count(problem) for problem in problems]
-        if packed is None:
-            keep = dropout.keep_mask(self.query, sum(counts), self.keep_prob, seed, offset)
+        if source is None:
+            keep = torch.rand(sum(counts), dtype=torch.float32, device=self.query.device) < self.keep_prob
+        elif isinstance(source, Tensor):
+            keep = dropout.unpack_mask(source, sum(counts))
         else:
-            keep = dropout.unpack_mask(packed, sum(counts))
+            keep = dropout.keep_mask(self.query, sum(counts), self.keep_prob, *source)
         return [
             replace(problem, dropout=part.view(*problem.query.shape[:3], problem.key.shape[2]).float() / self.keep_prob)
             for problem, part in zip(problems, keep.split(counts), strict=True)
@@ -180,9 +183,10 @@ def _score_count(problem: Attention) -> int:
 
 def _forward(call: Call, dropout_mask: Tensor | None, seed: int, offset: int) -> Any:
     problems = call.sequences()
-    if call.keep_prob < 1 and dropout_mask is None and seed == 0:
-        seed, offset = dropout.next_seed(call.query)
-    results = [attend(problem) for problem in call.with_dropout(problems, dropout_mask, seed, offset)]
+    source = dropout_mask if dropout_mask is not None or seed == 0 else (seed, offset)
+    if source is None and call.keep_prob < 1 and has_values(call.query):  # a graph must draw anew at each replay
+        source = seed, offset = dropout.next_seed(call.query.device)
+    results = [attend(problem) for problem in call.with_dropout(problems, source)]
     statistics = [softmax_statistics(problem, result.lse) for problem, result in zip(problems, results, strict=True)]
     out = join([result.out for result in results], 2, call.query.shape[call.layout.replace("T", "S").index("S")])
     largest, total = (call.pack_statistic(list(parts)) for parts in zip(*statistics, strict=True))

@@ -48,7 +48,7 @@ def _backward(
     call: Call, dy: Tensor, largest: Tensor | None, total: Tensor | None, out: Tensor | None, seed: int, offset: int
 ) -> Any:
     """The gradients of query, key, value, pse, query_rope, key_rope and sink; empty where there is no such input."""
-    problems = call.with_dropout(call.sequences(), None, seed, offset)
+    problems = call.with_dropout(call.sequences(), (seed, offset))
     check_tensor("dy", dy, [call.query.dtype])
     check_tensor("attention_in", given("attention_in", out), [dy.dtype], shape=dy.shape)
     dy, out = (to_bnsd("dy", tensor, call.layout, call.head_num) for tensor in (dy, given("attention_in", out)))

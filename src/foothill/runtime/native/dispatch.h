@@ -11,7 +11,7 @@ namespace foothill {
 
 enum Trait {  // plans.Trait says what each means
   kDirect = 1, kMetadataOnly = 2, kMixesDevices = 4, kComposite = 8, kKeyed = 16, kKeyedByValues = 32,
-  kKeyedByPlace = 64, kCountedBits = 8,
+  kKeyedByPlace = 64, kInPython = 128, kCountedBits = 8,
 };
 enum Route { kDefault, kTape, kPython };
 
@@ -98,7 +98,7 @@ class Call {
     if (traits_ & kMetadataOnly && !(traits_ & kKeyed)) return by_default();
     if (!(traits_ & kMixesDevices)) check_devices();
     bool tiled = tiled_ && !(traits_ & kMetadataOnly);
-    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{kDefault};
+    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kInPython ? kPython : kDefault};
     if (plan.route == kTape && plan.program->overlaps(tensors_)) plan.route = tiled ? kPython : kDefault;
     bool transparent = traits_ & kMetadataOnly || (traits_ & kComposite && plan.route == kDefault);
     if (intercepting && !(hidden & kFromInterception) && !transparent && ask_python("intercept")) return;
