@@ -132,8 +132,7 @@ def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         first = first or tensor.device
         if tensor.device != first:
             raise RuntimeError(f"{operator.overload.name()}: {name} is on {tensor.device}, but expected on {first}")
-    with interception.internal(interception.HiddenFrom.RULES):
-        return operator.composition(*args, **kwargs)
+    return operator.composition(*args, **kwargs)
 
 
 def _run_under_autograd(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,4 +141,5 @@ def _run_under_autograd(operator: Operator, /, *args: Any, **kwargs: Any) -> Any
             return operator.overload(*args, **kwargs)
     if operator.depends == "shapes":
         return run_with_gradient(operator.overload, operator.composition, args, kwargs)
-    return _run_stepwise(operator, *args, **kwargs)
+    with interception.internal(interception.HiddenFrom.RULES):
+        return _run_stepwise(operator, *args, **kwargs)

@@ -54,7 +54,9 @@ class NpuFusedAdamW(NpuFusedOptimizerBase, torch.optim.AdamW):
 
 
 class NpuFusedAdadelta(NpuFusedOptimizerBase, torch.optim.Adadelta):
-    def __init__(self, params: ParamsT, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0) -> None:
+    def __init__(
+        self, params: ParamsT, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0
+    ) -> None:
         super().__init__(params, lr, rho, eps, weight_decay)
 
 

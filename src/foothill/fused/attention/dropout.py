@@ -50,5 +50,7 @@ def _npu_dropout_gen_mask(
     if has_values(self):
         generator = torch.Generator(self.device).manual_seed(seed)
         generator.set_offset(-(-offset // 4) * 4)
-    keep = (torch.rand(count // 8, 8, generator=generator, dtype=torch.float32, device=self.device) >= p).to(torch.uint8)
+    keep = (torch.rand(count // 8, 8, generator=generator, dtype=torch.float32, device=self.device) >= p).to(
+        torch.uint8
+    )
     return (keep << torch.arange(8, dtype=torch.uint8, device=self.device)).sum(-1, dtype=torch.uint8)
