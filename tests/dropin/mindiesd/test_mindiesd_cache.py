@@ -99,6 +99,12 @@ def test_a_compiled_model_does_not_compile_again_for_each_step():
     assert 1 <= len(graphs) <= 2
 
 
+def test_with_caching_off_a_model_is_one_graph():
+    agent = CacheAgent(CacheConfig("dit_block_cache", 1, 1))
+    model = torch.compile(lambda x: agent.apply(torch.neg, hidden_states=x), backend="eager", fullgraph=True)
+    assert model(torch.ones(1)).item() == -1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -34,19 +34,25 @@ class CacheAgent:
     def __init__(self, config: CacheConfig) -> None:
         _check(config)
         self._config = config = replace(config, block_end=min(config.block_end, config.blocks_count))
-        self._enabled = (
+        self._cache = _METHODS[config.method](config)
+        self._calls = 0
+        enabled = (
             config.step_interval > 1
             and config.step_start < min(config.step_end, config.steps_count)
             and config.block_start < config.block_end
         )
-        self._cache = _METHODS[config.method](config)
-        self._calls = 0
+        if not enabled:  # then a model can be compiled whole
+            self.apply = self._call
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _check_callable(function)
+        inputs = self._cache.take_inputs(kwargs, required=False)
+        return function(*inputs, *args, **kwargs)
 
     # Dynamo compiles `function`, but not the counting, which would make it compile again at every call.
     @torch._disable_dynamo(recursive=False)
     def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not callable(function):
-            raise ParametersInvalid("Input function must be callable.")
+        _check_callable(function)
         action, args, result = self._before(args, kwargs)
         if action != "reuse":
             result = function(*args, **kwargs)
@@ -56,9 +62,9 @@ class CacheAgent:
     @torch._disable_dynamo
     def _before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, tuple[Any, ...], Any]:
         """What to do with this call, the function's positional arguments, and the result if it is reused."""
-        inputs = self._cache.take_inputs(kwargs, self._enabled)
+        inputs = self._cache.take_inputs(kwargs, required=True)
         step, block = divmod(self._calls, self._config.blocks_count)
-        action = self._action(step) if self._enabled and self._cache.covers(block) else "compute"
+        action = self._action(step) if self._cache.covers(block) else "compute"
         if action == "store":
             self._cache.enter(block, inputs)
         return action, (*inputs, *args), self._cache.reuse(block, inputs) if action == "reuse" else None
@@ -80,6 +86,11 @@ class CacheAgent:
         if (step - config.step_start) % config.step_interval:
             return "reuse"
         return "store" if step < config.step_end else "compute"
+
+
+def _check_callable(function: Any) -> None:
+    if not callable(function):
+        raise ParametersInvalid("Input function must be callable.")
 
 
 def _snapshot(value: Any) -> Any:

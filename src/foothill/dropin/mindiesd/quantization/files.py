@@ -41,9 +41,10 @@ def read_description(path: Path) -> dict[str, Any]:
     def entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
-            value = value.strip().upper() if isinstance(value, str) else value
-            if result.setdefault(key.strip(), value) != value:
-                raise ConfigError(f"{path} gives {key!r} twice, as {result[key.strip()]!r} and as {value!r}.")
+            key, value = key.strip(), value.strip().upper() if isinstance(value, str) else value
+            if key in result and result[key] != value:
+                raise ConfigError(f"{path} gives {key!r} twice, as {result[key]!r} and as {value!r}.")
+            result[key] = value
         return result
 
     if path.is_dir():

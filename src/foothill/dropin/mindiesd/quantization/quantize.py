@@ -80,7 +80,7 @@ def quantize(model: nn.Module, quant_des_path: str | os.PathLike[str], **kwargs:
     return model
 
 
-def _check_options(options: dict[str, Any]) -> Mapping[type, type[nn.Module]]:
+def _check_options(options: dict[str, Any]) -> Mapping[type[nn.Module], type[nn.Module]]:
     """Returns `map`."""
     check_choice("dtype", options.get("dtype", torch.bfloat16), (torch.bfloat16, torch.float16))
     if options.get("timestep_config") is not None:
@@ -99,7 +99,7 @@ def _replacement(
     module: nn.Module,
     algorithm: str,
     weights: WeightFile,
-    classes: Mapping[type, type[nn.Module]],
+    classes: Mapping[type[nn.Module], type[nn.Module]],
     options: dict[str, Any],
 ) -> nn.Module:
     default, fixed = _LINEAR[algorithm]
