@@ -171,3 +171,13 @@ def _mismatches(x):
 def test_mistakes_name_the_authors_line(run, function, message):
     with pytest.raises(tl.KernelError, match=rf"test_tiles.py:\d+: .*{message}"):
         run(tl.kernel(function), torch.zeros(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_result_too_large_for_the_cache_is_streamed_at_any_alignment(run, dtype, monkeypatch, capsys):
+    monkeypatch.setattr("foothill.kernel.llvm.schedule.CACHED_BYTES", 1000)
+    monkeypatch.setenv("FOOTHILL_DEBUG", "llvm")
+    x, padded = torch.randn(9, 1003).to(dtype), torch.zeros(9, 1005, dtype=dtype)
+    run(tl.kernel(lambda x, out: out.store(x.load() * 2)), x, padded[:, 1:-1])
+    assert torch.equal(padded, torch.nn.functional.pad(x * 2, (1, 1)))
+    assert "nontemporal" in capsys.readouterr().err

@@ -11,7 +11,7 @@ ANY: Range = (-math.inf, math.inf)
 
 
 class Bounds:
-    def __init__(self, arguments: Mapping[ir.Node, Any]) -> None:
+    def __init__(self, arguments: Mapping[Any, Any]) -> None:
         self._arguments = arguments
         self._known: dict[ir.Value, Range] = {}
 

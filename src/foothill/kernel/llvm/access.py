@@ -7,6 +7,7 @@ import torch
 
 from foothill.kernel.llvm.arithmetic import cast
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant, type_name, vector
+from foothill.kernel.llvm.processor import CACHE_LINE
 
 
 class Ramp(NamedTuple):
@@ -143,12 +144,23 @@ class Place:
             value.set(picked if mask is None else asm.select(mask, picked, 0))
         return value.get()
 
-    def store(self, value: Reg, mask: Reg | None) -> None:
+    def lanes_to_boundary(self) -> Reg:
+        """How many elements come before the next cache line, if the lanes are adjacent, and else zero."""
+        if self._step() != 1:
+            return constant(0)
+        asm = self._asm
+        rest = asm.binary("and", asm.binary("sub", 0, _as_integer(asm, self._address)), CACHE_LINE - 1)
+        return asm.binary("udiv", rest, self._dtype.itemsize)
+
+    def store(self, value: Reg, mask: Reg | None, streams: bool = False) -> None:
+        """If it `streams`, whole vectors go past the cache."""
         asm = self._asm
         value = cast(asm, value, self._stored)
         if not self._varying and value.lanes == 1:
             with asm.when(asm.any(mask or constant(True, torch.bool))):
                 write(asm, self._address, value, None)
+        elif self._step() == 1 and mask is None and streams:
+            _stream(asm, self._address, asm.splat(value, self._lanes))
         elif self._step() == 1:
             write(asm, self._address, asm.splat(value, self._lanes), mask)
         else:
@@ -175,6 +187,21 @@ def write(asm: Assembly, address: str, value: Reg, mask: Reg | None) -> None:
 def prefetch(asm: Assembly, address: str) -> None:
     """Start bringing a line into the second cache. Any address will do, since this never faults."""
     asm.emit(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
+
+
+def _as_integer(asm: Assembly, address: str) -> Reg:
+    return asm.value(f"ptrtoint ptr {address} to i64", torch.int64)
+
+
+def _stream(asm: Assembly, address: str, value: Reg) -> None:
+    """An ordinary store first reads the line that it will overwrite. This one does not, but must be aligned."""
+    alignment = min(value.lanes * value.dtype.itemsize, CACHE_LINE)
+    aligned = asm.binary("icmp eq", asm.binary("and", _as_integer(asm, address), alignment - 1), 0)
+    with asm.when(aligned):
+        asm.emit(f"store {value}, ptr {address}, align {alignment}, !nontemporal !{{i32 1}}")
+        asm.emit('call void asm sideeffect "", ""()')  # or LLVM would merge the two stores and drop the hint
+    with asm.when(asm.binary("xor", aligned, True)):
+        write(asm, address, value, None)
 
 
 def _permute(asm: Assembly, table: Reg, index: Reg) -> Reg:

@@ -27,8 +27,10 @@ _DEBUG_STAGES = ("ir", "passes", "llvm", "asm")
 
 
 class CompiledKernel:
-    def __init__(self, lowered: ir.Function, entry: int) -> None:
-        self.name, self.entry, self._parameters = lowered.name, entry, lowered.parameters
+    def __init__(self, lowered: ir.Function, processor: Processor) -> None:
+        self.name, self._parameters = lowered.name, lowered.parameters
+        self._entry = functools.cache(functools.partial(_kernel_address, lowered, processor))
+        self._streamable = schedule.streamable_buffers(lowered)
         written = ir.written_buffers(lowered.body)
         self._written = [position for position, parameter in enumerate(lowered.parameters) if parameter in written]
         self._locals = scratch_locals(lowered)
@@ -37,7 +39,8 @@ class CompiledKernel:
         self._work = schedule.work_terms(lowered.body)
 
     def bind(self, words: Sequence[View | int | float]) -> KernelCall:
-        bounds = Bounds(dict(zip(self._parameters, words, strict=True)))
+        arguments = dict(zip(self._parameters, words, strict=True))
+        bounds = Bounds(arguments)
         offsets = [0]
         for buffer in self._locals:
             size = bounds.upper(buffer.size) * buffer.dtype.itemsize
@@ -52,7 +55,8 @@ class CompiledKernel:
         work = sum(cost * math.prod(n if n < math.inf else schedule.UNKNOWN_SIZE for n in ns) for cost, ns in sizes)
         written = tuple(word for position in self._written if isinstance(word := words[position], View))
         chunk = schedule.tasks_per_run(tasks, work)
-        return KernelCall(self.name, self.entry, (*words, *offsets[:-1]), written, tasks, chunk, offsets[-1])
+        entry = self._entry(schedule.streamed_buffers(self._streamable, arguments))
+        return KernelCall(self.name, entry, (*words, *offsets[:-1]), written, tasks, chunk, offsets[-1])
 
 
 def lower(function: ir.Function, processor: Processor) -> ir.Function:
@@ -67,18 +71,21 @@ def lower(function: ir.Function, processor: Processor) -> ir.Function:
 
 
 def compile_function(function: ir.Function) -> CompiledKernel:
-    processor, stages = host(), _debug_stages()
-    if "ir" in stages:
+    if "ir" in _debug_stages():
         print(show(function), file=sys.stderr)
-    lowered = lower(function, processor)
-    if "llvm" in stages:
-        print(emit_module(lowered, processor), file=sys.stderr)
-    if "asm" in stages:
-        print(jit.assembly(emit_module(lowered, processor), processor), file=sys.stderr)
-    key = _cache_key(show(lowered), processor)
-    code = cache.cached("kernels", key, lambda: jit.object_code(emit_module(lowered, processor), processor))
+    return CompiledKernel(lower(function, host()), host())
+
+
+def _kernel_address(lowered: ir.Function, processor: Processor, streamed: frozenset[ir.Buffer]) -> int:
+    module = functools.partial(emit_module, lowered, processor, streamed)
+    if "llvm" in _debug_stages():
+        print(module(), file=sys.stderr)
+    if "asm" in _debug_stages():
+        print(jit.assembly(module(), processor), file=sys.stderr)
+    key = _cache_key(f"{sorted(buffer.name for buffer in streamed)}\n{show(lowered)}", processor)
+    code = cache.cached("kernels", key, lambda: jit.object_code(module(), processor))
     called = [(routine.name, _routine_address(routine, processor)) for routine in routines(lowered, processor)]
-    return CompiledKernel(lowered, jit.load(code, routines=called))
+    return jit.load(code, routines=called)
 
 
 @functools.cache

@@ -25,9 +25,9 @@ def scratch_locals(function: ir.Function) -> list[ir.Local]:
     return [buffer for buffer in locals_of(function) if buffer.size != 1]
 
 
-def emit_module(function: ir.Function, processor: Processor) -> str:
+def emit_module(function: ir.Function, processor: Processor, streamed: frozenset[ir.Buffer] = frozenset()) -> str:
     asm = Assembly(processor)
-    code = Evaluator(asm)
+    code = Evaluator(asm, streamed)
     for position, node in enumerate([*function.parameters, *scratch_locals(function)]):
         word = asm.advance("%words", constant(position), torch.int64)
         if isinstance(node, ir.Argument):
@@ -46,6 +46,8 @@ def emit_module(function: ir.Function, processor: Processor) -> str:
         if tasks and tasks.indices:
             code.define(tasks.indices[0], task)
         _emit_block(code, (tasks or function).body)
+    if streamed:
+        asm.emit("fence seq_cst")  # streaming stores are not ordered with the others
     return asm.text(f"@{ENTRY}(ptr noalias %words, i64 %begin, i64 %end, ptr noalias %scratch)")
 
 

@@ -17,9 +17,10 @@ _INDEX_TYPES = (torch.int32, torch.int64)
 
 
 class Evaluator:
-    def __init__(self, asm: Assembly) -> None:
+    def __init__(self, asm: Assembly, streamed: frozenset[ir.Buffer]) -> None:
         self.asm = asm
         self.addresses: dict[ir.Buffer, str] = {}
+        self.streamed = streamed  # the buffers that are written past the cache
         self.tail: Reg | None = None  # the lanes that lie inside the tile, while a partial vector is computed
         self._known: ChainMap[tuple[ir.Value, Point], Position] = ChainMap()
 

@@ -1,12 +1,15 @@
-"""How a launch is shared among threads, from an estimate of its work. No timing enters, and no result depends on it."""
+"""How a launch uses threads and caches, from an estimate of its work. No timing enters, and no result depends on it."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 
 from foothill.kernel import ir
+from foothill.kernel.llvm.layouts import transposing_source
 from foothill.kernel.llvm.materialize import own_cost
 from foothill.kernel.llvm.sweep import computed_tiles, stores_of
+from foothill.runtime.tape import View
 
 # Work is counted in operations on one element, of which a core does some 50 in a nanosecond.
 WORTH_A_THREAD = 100_000
@@ -14,6 +17,7 @@ WORTH_REBALANCING = 10_000_000  # a thread's share is cut in runs of this much, 
 MOST_RUNS = 8
 MEMORY_COST = 2  # of a byte that is read or written outside scratch memory
 UNKNOWN_SIZE = 64  # stands for one that depends on data
+CACHED_BYTES = 20 << 20  # what a launch can touch and still find in the last cache afterwards
 
 Term = tuple[float, tuple[ir.Dim, ...]]  # a cost, and the sizes that multiply it
 
@@ -44,3 +48,28 @@ def tasks_per_run(tasks: int, work: float) -> int:
     runs = threads * max(1, min(MOST_RUNS, int(work / threads // WORTH_REBALANCING))) if threads > 1 else 1
     # Short runs round down, or the last one would leave the other threads waiting for most of a run.
     return max(1, tasks // runs if runs > threads else math.ceil(tasks / runs))
+
+
+def streamable_buffers(function: ir.Function) -> set[ir.Buffer]:
+    """Those that a kernel bound by memory only writes, in long runs."""
+    nodes = list(ir.walk(function.body))
+    if any(isinstance(node, ir.Dot | ir.Pack) or transposing_source(node) for node in nodes):
+        return set()
+    written = {buffer for buffer in ir.written_buffers(function.body) if not isinstance(buffer, ir.Local)}
+    return written - {node.window.buffer for node in nodes if isinstance(node, ir.Read)}
+
+
+def streamed_buffers(
+    candidates: set[ir.Buffer], arguments: Mapping[ir.Buffer | ir.Argument, object]
+) -> frozenset[ir.Buffer]:
+    """The results that would leave the cache before anything reads them, so are best written past it."""
+    sizes = {parameter: _distinct_bytes(word) for parameter, word in arguments.items() if isinstance(word, View)}
+    if sum(sizes.values()) <= CACHED_BYTES:
+        return frozenset()
+    return frozenset(buffer for buffer in candidates if sizes[buffer] >= CACHED_BYTES // 4)
+
+
+def _distinct_bytes(view: View) -> int:
+    return view.dtype.itemsize * math.prod(
+        size for size, stride in zip(view.shape, view.strides, strict=True) if stride
+    )

@@ -1,7 +1,8 @@
 """One pass over a tile: loops over its outer axes, whole vectors along the last, and one masked vector at the end."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -16,6 +17,7 @@ from foothill.kernel.llvm.merge import inlined
 from foothill.kernel.pointwise import identity
 
 Stores = Sequence[ir.Store | ir.Scatter]
+WORTH_ALIGNING = 400  # elements of a row
 _MOVING = Reg("poison", torch.int64)  # stands for the counter of a loop that has not begun
 
 
@@ -68,7 +70,9 @@ def _emit_store(code: Evaluator, store: ir.Store | ir.Scatter, point: Point) -> 
     elif isinstance(fold := store.value, ir.Reduce):
         _fold_into(code, store.window, fold, code.value(fold.operand, point), _result_point(fold, point))
     else:
-        code.place(store.window, point).store(code.value(store.value, point), code.tail)
+        code.place(store.window, point).store(
+            code.value(store.value, point), code.tail, store.window.buffer in code.streamed
+        )
 
 
 def _fold_into(code: Evaluator, window: ir.Window, fold: ir.Reduce, value: Reg, point: Point) -> None:
@@ -101,11 +105,12 @@ class _Folding:
         starts = {store: constant(identity(f.op, f.dtype), f.dtype, lanes) for store, f in self.folds.items()}
         return {store: Cell(self.code.asm, start) for store, start in starts.items()}
 
-    def vectors(self, length: Reg, step: Callable[[Ramp, bool], None]) -> None:
-        """Cover `length` positions: `step(ramp, True)` several vectors at once, then the rest under a mask."""
+    def vectors(self, length: Reg, step: Callable[[Ramp, bool], None], first: Reg = ZERO) -> None:
+        """Cover `first` to `length`: `step(ramp, True)` several vectors at once, then the rest under a mask."""
         code, asm, lanes = self.code, self.code.asm, self.code.asm.processor.lanes
-        split = asm.binary("and", asm.maximum(length, 0), -self.wide)
-        with code.loop(ZERO, split, self.wide) as start:
+        whole = asm.binary("and", asm.maximum(asm.binary("sub", length, first), 0), -self.wide)
+        split = asm.binary("add", first, whole)
+        with code.loop(first, split, self.wide) as start:
             step(Ramp(start, 1, self.wide), True)
         with code.loop(split, length, lanes) as start:
             code.tail = asm.first_lanes(asm.binary("sub", length, start), lanes)
@@ -163,9 +168,23 @@ class _Row(_Folding):
         bulk, rest = self.accumulators(self.wide), self.accumulators(code.asm.processor.lanes)
         with code.when(code.asm.binary("icmp sgt", self.length, 0)):
             self.hoist(self._point(_MOVING), _MOVING)
-            self.vectors(self.length, lambda ramp, is_whole: self.step(self._point(ramp), bulk if is_whole else rest))
+            with self._parts() as (first, stop):
+                self.vectors(stop, lambda ramp, whole: self.step(self._point(ramp), bulk if whole else rest), first)
         for store, fold in self.folds.items():
             self._finish(store.window, fold, bulk[store].get(), rest[store].get())
+
+    @contextlib.contextmanager
+    def _parts(self) -> Iterator[tuple[Reg, Reg]]:
+        """A streamed row is cut where it reaches a cache line, unless that would change a reduction's bits."""
+        code, asm, store = self.code, self.code.asm, self.stores[0]
+        if self.folds or not isinstance(store, ir.Store) or store.window.buffer not in code.streamed:
+            yield ZERO, self.length
+            return
+        head = code.place(store.window, self._point(Ramp(ZERO, 1, 2))).lanes_to_boundary()
+        head = asm.select(asm.binary("icmp sgt", self.length, WORTH_ALIGNING), head, 0)
+        with code.loop(asm.convert("zext", asm.binary("icmp eq", head, 0), torch.int64), constant(2)) as part:
+            is_head = asm.binary("icmp eq", part, 0)
+            yield asm.select(is_head, 0, head), asm.select(is_head, head, self.length)
 
     def _point(self, position: Position) -> Point:
         return (*self.outer[: self.axis], position, *self.outer[self.axis + 1 :])
