@@ -3,6 +3,8 @@
 import copy
 import importlib
 import pickle
+import subprocess
+import sys
 
 import mindiesd
 import pytest
@@ -177,3 +179,10 @@ def test_an_exception_keeps_its_message_between_processes():
 def test_unbuilt_modules_say_so(name):
     with pytest.raises(ImportError, match=f"foothill does not implement {name.removesuffix('.dispatcher')}"):
         importlib.import_module(name)
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    program = "import sys, mindiesd; print(*sys.modules); mindiesd.layers.muls_add, mindiesd.quantize"
+    modules = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout.split()
+    assert "mindiesd.cache_agent" in modules
+    assert not {"foothill.fused", "llvmlite", "safetensors", "torch._dynamo"} & set(modules)

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+import torch_npu
 from mindiesd.quantization.files import LayerTensors, Weights
 from mindiesd.quantization.timestep import TimestepManager, TimestepPolicyConfig
 from mindiesd.utils.exception import ParametersInvalid
 from torch import Tensor, nn
 
+from foothill.fused import diffusion  # noqa: F401 (it defines torch.ops.mindiesd)
 from foothill.fused.dtypes import CARD_CODES, FLOAT4, narrow, pack_int4, scale_values
 
 _npu = torch.ops.npu
@@ -77,7 +79,7 @@ class QuantLinear(nn.Module):
         return rows if self.mul_scale is None else rows * self.mul_scale
 
     def formatted(self, weight: Tensor) -> Tensor:
-        return _npu.npu_format_cast(weight.to("npu"), _FRACTAL_NZ) if self.use_nz else weight
+        return torch_npu.npu_format_cast(weight.to("npu"), _FRACTAL_NZ) if self.use_nz else weight
 
     def read_bias(self, tensors: LayerTensors, dtype: torch.dtype) -> Tensor | None:
         if not self.has_bias and "bias" not in tensors:
