@@ -30,7 +30,8 @@ class GraphedCall:
         self.parameters = _parameters(function)
         self.inputs = [*self.arguments, *self.parameters]
         self.allow_unused = allow_unused
-        for _ in range(warmups):
+
+        def warm_up() -> None:
             outputs = tree_leaves(function(*samples))
             self._gradients(outputs, [torch.zeros_like(output) for output in outputs])
 
@@ -40,6 +41,8 @@ class GraphedCall:
         def backward() -> None:
             self.input_gradients = self._gradients(self.outputs, self.output_gradients)
 
+        for _ in range(warmups):
+            warm_up()
         self.forward = capture(forward)
         self.output_gradients = [torch.zeros_like(output) for output in self.outputs]
         self.backward = capture(backward)

@@ -135,7 +135,7 @@ def test_stream_blocks_nest_and_backward_crosses_them():
 def test_event_times_need_two_timed_records():
     start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
     start.record()
-    with pytest.raises((RuntimeError, ValueError), match="recorded"):
+    with pytest.raises(RuntimeError, match="recorded"):
         start.elapsed_time(end)
     end.record()
     assert start.elapsed_time(end) > 0 and end.recorded_time() > start.recorded_time()

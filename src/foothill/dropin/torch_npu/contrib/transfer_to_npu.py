@@ -84,6 +84,7 @@ def _patch_tensors() -> None:
     _translate_arguments(torch, {name for name in factories if hasattr(torch, name)}.union(_OTHER_FACTORIES))
     _translate_arguments(torch.fft, ["fftfreq", "rfftfreq"])
     _translate_arguments(torch.Tensor, _TENSOR_METHODS)
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
     _translate_arguments(torch.nn.Module, ["npu", "to", "to_empty"])
     for owner in (DeviceContext, torch.amp.autocast, torch.amp.GradScaler):
         _translate_arguments(owner, ["__init__"])

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import re
 import threading
 from collections.abc import Iterator
 
@@ -27,7 +28,9 @@ class mstx:
     @staticmethod
     def range_start(message: str, stream: torch.Stream | None = None, domain: str = "default") -> int:
         range_id = next(_ids)
-        _open[range_id] = record_function(message if domain == "default" else f"{domain}: {message}").__enter__()
+        name = message if domain == "default" else f"{domain}: {message}"
+        # torch writes names into a trace without escaping them.
+        _open[range_id] = record_function(re.sub(r'["\\\x00-\x1f]', "_", name)).__enter__()
         return range_id
 
     @staticmethod

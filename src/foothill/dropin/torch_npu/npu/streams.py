@@ -50,13 +50,16 @@ class Stream(_TorchStream):
 
 
 class Event(_TorchEvent):
+    _timed = False
     _recorded_at: int | None = None
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Self:
         if interprocess:
             raise NotImplementedError("foothill cannot share an event between processes")
         clocks.observe()
-        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+        event = super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+        event._timed = enable_timing
+        return event
 
     def record(self, stream: torch.Stream | None = None) -> None:
         super().record(current_stream() if stream is None else stream)
@@ -64,6 +67,12 @@ class Event(_TorchEvent):
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         super().wait(current_stream() if stream is None else stream)
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """In milliseconds of the host's time."""
+        if not (self._timed and end_event._timed):
+            raise RuntimeError("both events must be made with enable_timing=True")
+        return (end_event.recorded_time() - self.recorded_time()) / 1e6
 
     def recorded_time(self) -> int:
         """When it was recorded, in nanoseconds."""
