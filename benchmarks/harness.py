@@ -52,7 +52,7 @@ def compare(title: str, cases: Iterable[Case], seconds: float = 0.1) -> dict[str
     results: dict[str, dict[str, float]] = {}
     rates: dict[str, str] = {}
     for case in cases:
-        if settings.only not in f"{title} {case.name}":
+        if not selected(f"{title} {case.name}"):
             continue
         check(case)
         if settings.check_only:
@@ -66,6 +66,11 @@ def compare(title: str, cases: Iterable[Case], seconds: float = 0.1) -> dict[str
     if results:
         print_table(_rows(results, rates))
     return results
+
+
+def selected(name: str) -> bool:
+    """Whether the command line asks for a case, for a suite whose cases are costly to make."""
+    return settings.only in name
 
 
 def check(case: Case) -> None:
