@@ -49,11 +49,12 @@ assert foothill.is_active() and torch_npu.__version__ == version
 
 
 def test_on_makes_import_torch_enough():
-    run("import torch, foothill; assert foothill.is_active()", "on")
+    run("import torch, foothill; assert foothill.is_active() and torch.ones(1).npu().item() == 1", "on")
 
 
-def test_on_with_torch_npu_imported_first():
-    run("import torch_npu, foothill; assert foothill.is_active()", "on")
+@pytest.mark.parametrize("first", ["torch_npu", "foothill.device.core"])
+def test_on_with_one_of_ours_imported_before_torch(first):
+    run(f"import {first}, foothill, torch; assert foothill.is_active() and torch.npu.is_available()", "on")
 
 
 def test_real_torch_npu_wins_even_when_on(tmp_path):
@@ -75,6 +76,14 @@ def test_off_hides_names_and_metadata(monkeypatch, capsys):
     assert not served()
     assert cli.main(["info"]) == 0
     assert "off: FOOTHILL=off is set" in capsys.readouterr().out
+
+
+def test_info_names_the_chip_or_the_bad_setting(monkeypatch, capsys):
+    assert cli.main(["info"]) == 0
+    assert "a2: Ascend910B1, 64 GiB" in capsys.readouterr().out
+    monkeypatch.setenv("FOOTHILL", "maybe")
+    assert cli.main(["info"]) == 1
+    assert "not 'maybe'" in capsys.readouterr().err
 
 
 def test_unknown_setting_is_an_error_for_our_names_alone(monkeypatch):

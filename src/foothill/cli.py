@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 
 from foothill import activation
@@ -12,18 +13,45 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="foothill", description="Huawei Ascend's PyTorch stack, with no Ascend card.")
     parser.add_argument("--version", action="version", version=f"foothill {metadata.version('foothill')}")
     commands = parser.add_subparsers(title="commands", required=True)
-    commands.add_parser(
-        "info", help="show the chip, the processor, the cache and why foothill is on or off"
-    ).set_defaults(run=_info)
+    info = commands.add_parser("info", help="show the chip, the processor, the cache and why foothill is on or off")
+    info.set_defaults(run=_info)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    rows = {"foothill": metadata.version("foothill"), "torch": metadata.version("torch"), "state": _state()}
-    for label, value in rows.items():
-        print(f"{label:<10} {value}")
+    try:
+        for label, value in _facts():
+            print(f"{label:<10} {value}", flush=True)
+    except (ValueError, OSError, RuntimeError) as error:  # a bad setting, or a device that could not be built
+        print(f"foothill: {error}", file=sys.stderr)
+        return 1
     return 0
+
+
+def _facts() -> Iterator[tuple[str, str]]:
+    yield "foothill", metadata.version("foothill")
+    yield "state", _state()
+
+    import torch
+
+    from foothill.card import chips
+    from foothill.device import core
+    from foothill.kernel.llvm.processor import host
+    from foothill.runtime.paths import cache_dir
+
+    chip, processor, cache = chips.current(), host(), cache_dir("kernels").parent
+    cached = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
+    yield "torch", torch.__version__
+    yield "chip", f"{chip.key}: {chip.name}, {chip.memory >> 30} GiB"
+    yield "processor", f"{processor.cpu}, {processor.name}, {torch.get_num_threads()} threads"
+    yield "cache", f"{cache}, {cached / 1e6:.0f} MB"
+    if activation.why_hidden() is None:
+        import torch_npu
+
+        if not core.is_active():
+            core.require()
+        yield "devices", str(torch_npu.npu.device_count())
 
 
 def _state() -> str:

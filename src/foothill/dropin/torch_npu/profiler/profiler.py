@@ -18,6 +18,11 @@ class ProfilerActivity(enum.Enum):
     CPU = torch.profiler.ProfilerActivity.CPU
     NPU = torch.profiler.ProfilerActivity.PrivateUse1
 
+    @classmethod
+    def _missing_(cls, value: object) -> "ProfilerActivity | None":
+        """transfer_to_npu sends here the programs that ask for CUDA's activity."""
+        return cls.NPU if value == torch.profiler.ProfilerActivity.CUDA else None
+
 
 def supported_activities() -> set[ProfilerActivity]:
     return set(ProfilerActivity)
