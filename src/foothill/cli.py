@@ -41,11 +41,10 @@ def _facts() -> Iterator[tuple[str, str]]:
     from foothill.runtime.paths import cache_dir
 
     chip, processor, cache = chips.current(), host(), cache_dir("kernels").parent
-    cached = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
     yield "torch", torch.__version__
     yield "chip", f"{chip.key}: {chip.name}, {chip.memory >> 30} GiB"
     yield "processor", f"{processor.cpu}, {processor.name}, {torch.get_num_threads()} threads"
-    yield "cache", f"{cache}, {cached / 1e6:.0f} MB"
+    yield "cache", str(cache)
     if activation.why_hidden() is None:
         import torch_npu
 

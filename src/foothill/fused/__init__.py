@@ -17,6 +17,3 @@ from foothill.fused import (  # noqa: F401
 from foothill.fused.define import OPERATORS, fused_op
 
 __all__ = ["OPERATORS", "fused_op"]
-
-# First, since under FOOTHILL=on it imports the modules here, and none of them may be half loaded then.
-import torch  # noqa: F401
