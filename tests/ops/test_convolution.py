@@ -144,3 +144,24 @@ def test_epilogue_and_weights_that_stay_packed(weight_shape, stride, transposed,
         (got,) = replay(*tensors)
     assert not {"pack_filters", "pack_panels"} & events_of(profile)
     assert torch.equal(got.cpu(), (torch.convolution(*exact[:3], *settings).relu() + shift).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "x_shape", "outputs", "padding", "bound"),
+    [
+        (torch.float32, (2, 300, 21, 23), 70, [1, 1], 6e-6),
+        (torch.float32, (1, 33, 30, 22), 130, [0, 7], 4e-6),
+        (torch.float32, (3, 40, 7, 5), 40, [1, 2], 1e-6),
+        (torch.float16, (2, 40, 21, 23), 40, [2, 1], 2**-11),
+    ],
+)
+def test_winograd_stays_within_the_error_bound(dtype, x_shape, outputs, padding, bound):
+    torch.manual_seed(0)
+    shapes = [x_shape, (outputs, x_shape[1], 3, 3), (outputs,), (x_shape[0], outputs, 1, 1)]
+    x, weight, bias, shift = values = [torch.randn(shape).to(dtype).double() for shape in shapes]
+    tensors = [tensor.to("npu", dtype) for tensor in values]
+    with torch.autograd.profiler.profile() as profile:
+        (got,) = fused_layer(*tensors, ([1, 1], padding, [1, 1], False, [0, 0], 1))(*tensors)
+    assert "convolve_winograd" in events_of(profile)
+    expected = functional.conv2d(x, weight, bias, padding=padding).relu() + shift
+    assert (got.cpu() - expected).abs().max() < bound * expected.abs().max()

@@ -68,6 +68,11 @@ class Window(Node):
     offset: Dim
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
+    share: tuple[int, int] | None = None  # which `Ref.unbind` made it, and which of that one's results it lies in
+
+    def is_apart_from(self, other: Window) -> bool:
+        mine, theirs = self.share, other.share
+        return self.buffer is not other.buffer or bool(mine and theirs and mine[0] == theirs[0] and mine != theirs)
 
     def same_as(self, other: Window) -> bool:
         mine = (self.buffer, self.offset, self.shape, self.strides)

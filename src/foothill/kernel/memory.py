@@ -36,6 +36,7 @@ class Ref:
     offset: Size
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
+    share: tuple[int, int] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,7 +71,7 @@ class Ref:
             else:
                 start = part
             offset = offset + from_dim(to_dim(start)) * stride
-        return Ref(self.buffer, offset, tuple(size for size, _ in kept), tuple(stride for _, stride in kept))
+        return replace(self, offset=offset, shape=tuple(size for size, _ in kept), strides=tuple(s for _, s in kept))
 
     def as_strided(self, shape: Sequence[Size], strides: Sequence[Size], skip: Size = 0) -> Ref:
         """Another view of the buffer, which starts `skip` elements after this one."""
@@ -79,9 +80,16 @@ class Ref:
     def permute(self, *order: int) -> Ref:
         return self.as_strided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
+    def unbind(self, axis: int = 0) -> list[Ref]:
+        """One reference for each position on an axis of known size. Stores to them may then share one pass."""
+        size, number = self.shape[axis], next(tracing.current().serial_numbers)
+        if not isinstance(size, int):
+            raise tracing.error("only an axis whose size is known when tracing can be unbound")
+        return [replace(self[(*[slice(None)] * axis, i)], share=(number, i)) for i in range(size)]
+
     def window(self) -> ir.Window:
         shape, strides = tuple(map(to_dim, self.shape)), tuple(map(to_dim, self.strides))
-        return ir.Window(self.buffer, to_dim(self.offset), shape, strides)
+        return ir.Window(self.buffer, to_dim(self.offset), shape, strides, self.share)
 
     def load(self) -> Tile:
         window = self.window()

@@ -1,6 +1,7 @@
 """The function that is being traced: its open blocks, and where in the source each node comes from."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -20,6 +21,7 @@ class Trace:
     def __init__(self) -> None:
         self.blocks: list[list[ir.Node]] = [[]]
         self.source: ir.Source | None = None
+        self.serial_numbers = itertools.count()
         self._scalars: dict[Hashable, ir.Value] = {}
 
     def position(self) -> ir.Source | None:

@@ -52,7 +52,7 @@ def _accesses(node: ir.Node) -> list[_Access]:
 
 
 def _conflict(first: _Access, second: _Access) -> bool:
-    if first.window.buffer is not second.window.buffer or not (first.writes or second.writes):
+    if first.window.is_apart_from(second.window) or not (first.writes or second.writes):
         return False
     return not (first.aligned and second.aligned and first.window.same_as(second.window))
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from foothill.ops.convolution import winograd
 from foothill.ops.convolution.depthwise import depthwise
 from foothill.ops.convolution.direct import direct
 from foothill.ops.convolution.geometry import Axis, Slide, filters_of, select, split_groups, windows
@@ -17,13 +18,23 @@ MOST_DEPTHWISE_OUTPUTS = 4  # of a group; more fill enough of a vector for a pro
 
 
 def convolution(
-    tape: TapeBuilder, x: View, weight: View, result: Result, axes: Sequence[Axis], groups: int, transposed: bool
+    tape: TapeBuilder,
+    x: View,
+    weight: View,
+    result: Result,
+    axes: Sequence[Axis],
+    groups: int,
+    transposed: bool,
+    may_round_otherwise: bool = False,
 ) -> None:
     """The views have torch's order of axes."""
     x, filters = split_groups(x, groups), filters_of(weight, groups, transposed)
     result = result.map(lambda view: split_groups(view, groups))
     is_pointwise = all(axis[:3] == (1, 1, 0) for axis in axes) and x.shape[1:-2] == result.out.shape[1:-2]
     if is_pointwise and groups == 1 and _as_product(tape, x, filters, result):
+        return
+    if may_round_otherwise and not transposed and (side := winograd.best_side(filters, result.out, axes)):
+        winograd.winograd(tape, x, filters, result, [axis.padding for axis in axes], side)
         return
     is_depthwise = x.shape[-1] == 1 and result.out.shape[-1] <= MOST_DEPTHWISE_OUTPUTS
     channels_last = not is_depthwise or (groups > 1 and result.out.strides[-2] == result.out.shape[-1])

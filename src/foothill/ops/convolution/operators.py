@@ -77,9 +77,10 @@ def forward(
     (axes, shape), transposed, groups = understood, arguments[3], arguments[5]
     if bias and (bias.shape != shape[1:2] or bias.dtype != x.dtype):
         return NotImplemented
+    is_fused = out is not None  # and so need not give the bits of an eager call
     out = out or _empty(tape, shape, x, weight)
     bias = bias and bias.as_strided(shape, (0, *bias.strides, *[0] * len(axes)))
-    convolution(tape, x, weight, Result(out, bias, epilogue), axes, groups, transposed)
+    convolution(tape, x, weight, Result(out, bias, epilogue), axes, groups, transposed, is_fused)
     return out
 
 

@@ -43,8 +43,15 @@ def is_dense(ref: tl.Ref, axis: int = -1) -> bool:
     return isinstance(stride := ref.strides[axis], int) and stride == 1
 
 
-def multiply(left: tl.Ref, right: tl.Ref | tl.Panels, columns: tl.Span, block: tl.Size, packs: bool = False) -> tl.Ref:
-    """left @ right[:, columns] in scratch memory, `block` of the depth at a time."""
+def multiply(
+    left: tl.Ref,
+    right: tl.Ref | tl.Panels,
+    columns: tl.Span,
+    block: tl.Size,
+    packs: bool = False,
+    total: tl.Ref | None = None,
+) -> tl.Ref:
+    """left @ right[:, columns], `block` of the depth at a time, in `total` or else in new scratch memory."""
 
     def factor(depth: tl.Span) -> tl.Tile | tl.Panels:
         if isinstance(right, tl.Panels):
@@ -56,7 +63,9 @@ def multiply(left: tl.Ref, right: tl.Ref | tl.Panels, columns: tl.Span, block: t
         return panels
 
     first = tl.Span(0, tl.minimum(left.shape[1], block))
-    total = tl.variable(tl.dot(left[:, first].load(), factor(first)))
+    start = tl.dot(left[:, first].load(), factor(first))
+    total = total or tl.local(start.dtype, start.shape)
+    total.store(start)
     for depth in parts(tl.Span(block, left.shape[1] - first.length), block):
         total.store(tl.dot(left[:, depth].load(), factor(depth), total.load()))
     return total
