@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from foothill.card import chips
-from foothill.device import options
+from foothill.device import copies, options, tiled
 from foothill.ops.registry import LOWERINGS, load_lowerings
 from foothill.runtime import interception, plans
 from foothill.runtime.glue import HOOKS, native
@@ -56,6 +56,7 @@ _lock = threading.RLock()
 def install(served_elsewhere: Collection[str]) -> None:
     """Puts the glue's kernel on torch's operators. A fallback would not do: it loses to their composite kernels."""
     HOOKS.update(describe=_describe, miss=_miss, run=_run, intercept=_intercept)
+    HOOKS.update(with_base_formats=tiled.with_base_formats)
     for listeners in (chips.on_change, options.on_change):
         listeners.append(forget_plans)
     with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
@@ -98,6 +99,8 @@ def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
     tensors = _tensors(args, kwargs)
     if any(tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() for tensor in tensors):
         return None
+    if op in (copies.CLONE, copies.COPY):
+        return copies.plan_copy(op, args, kwargs)
     if op in CUSTOM_OPERATORS:
         lowering = LOWERINGS.get(op, CUSTOM_OPERATORS[op].lowering)
         if lowering is None or len({tensor.device for tensor in tensors}) > 1:
@@ -143,14 +146,16 @@ def _describe(name: str) -> int:
         traits |= Trait.DIRECT | Trait.METADATA_ONLY
     if packet in _DIRECT:
         traits |= Trait.DIRECT
-    if packet in _MIX_DEVICES or op in CUSTOM_OPERATORS:
+    if packet in _MIX_DEVICES:
         traits |= Trait.MIXES_DEVICES
+    if op in CUSTOM_OPERATORS:
+        traits |= Trait.CUSTOM | Trait.MIXES_DEVICES
     if name in _composite:
         traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
     if op in LOWERINGS or (op in CUSTOM_OPERATORS and CUSTOM_OPERATORS[op].lowering):
         traits |= Trait.KEYED | Trait.KEYED_BY_VALUES
-    elif op in CUSTOM_OPERATORS:
-        traits |= Trait.IN_PYTHON
+    if op in (copies.CLONE, copies.COPY):
+        traits |= Trait.KEYED | Trait.KEYED_BY_PLACE
     if any(op in operators if operators is not None else Trait.METADATA_ONLY not in traits for _, operators in _checks):
         traits |= Trait.KEYED
     written = sum(1 << position for position in written_positions(op))
@@ -163,7 +168,11 @@ def _miss(name: str, device: torch.device, checked: bool, in_pieces: bool, *valu
     for check, operators in _checks if checked else ():
         if operators is None or op in operators:
             check(op, args, kwargs)
-    plan = None if in_pieces else plan_call(op, args, kwargs)
+    if in_pieces or op._schema.name in _METADATA_ONLY or (name in _composite and op not in LOWERINGS):
+        return int(Route.DEFAULT)
+    if tiled.any_tiled(args, kwargs):
+        return int(Route.PYTHON)
+    plan = plan_call(op, args, kwargs)
     if plan is None:
         return int(Route.PYTHON if op in CUSTOM_OPERATORS else Route.DEFAULT)
     native().offer(load_program(plan.tape, device, returns=(op, plan.returns)))
@@ -173,7 +182,18 @@ def _miss(name: str, device: torch.device, checked: bool, in_pieces: bool, *valu
 def _run(name: str, *values: Any) -> tuple[Any, ...]:
     op = operator_named(name)
     args, kwargs = from_glue(op, values)
-    return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))
+    if not tiled.any_tiled(args, kwargs):
+        return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))
+    if not torch._C._should_allow_numbers_as_tensors(op._opname):
+        args = tuple(_number_as_tensor(*pair) for pair in zip(op._schema.arguments, args, strict=False))
+    return plans.as_returns(op, tiled.run_operator(op, args, kwargs))
+
+
+def _number_as_tensor(argument: torch.Argument, value: Any) -> Any:
+    """torch had wrapped this number in a tensor, and takes it back as a number only for a few operators."""
+    if not isinstance(argument.type, torch.TensorType) or not isinstance(value, int | float | complex):
+        return value
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
 def _intercept(name: str, *values: Any) -> tuple[Any, ...] | None:

@@ -24,8 +24,8 @@ class Trait(enum.IntFlag):
     COMPOSITE = 8  # where it has no plan, it runs in pieces
     KEYED = 16  # calls go through the plan cache, by types, shapes, strides and all arguments but floats
     KEYED_BY_VALUES = 32  # floats too
-    KEYED_BY_PLACE = 64  # and each tensor's offset and its storage's record
-    IN_PYTHON = 128  # it never has a plan, so its calls go straight to Python
+    KEYED_BY_PLACE = 64  # and, under the profiler, each tensor's offset and its storage's record
+    CUSTOM = 128  # where its plan does not hold, Python runs it
 
 
 WRITTEN_SHIFT = 8  # above its traits, an operator's description has a bit for each argument that it writes

@@ -12,6 +12,7 @@ import torch
 from foothill.runtime import interception
 from foothill.runtime.glue import HOOKS, native, never_compiled
 from foothill.runtime.program import load_program, written_views
+from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import Tape
 
 Runner = Callable[..., Any]
@@ -64,18 +65,15 @@ def _divert(
     tape: Tape, places: dict[str, Any], program: Any, overlapping: Runner | None, raw: bool, *tensors: torch.Tensor
 ) -> Any:
     """The calls that need more than a replay, which the glue has noticed."""
+    if not raw and any(map(is_tiled, tensors)):
+        slots = {view.slot for view in written_views(tape.steps)}
+        written = [tensor for view, tensor in zip(tape.inputs, tensors, strict=True) if view.slot in slots]
+        again = functools.partial(_divert, tape, places, program, overlapping, raw)
+        return HOOKS["with_base_formats"](again, tensors, {}, written)
     if overlapping is not None and native().overlaps(program, tensors):
         return overlapping(*tensors)
-
-    def run(*plain: torch.Tensor) -> Any:
-        outputs = interception.offer(tape, plain, places)
-        return native().bind_replay((program, None))(*plain) if outputs is NotImplemented else outputs
-
-    if raw or "with_base_formats" not in HOOKS:
-        return run(*tensors)
-    slots = {view.slot for view in written_views(tape.steps)}
-    written = [tensor for view, tensor in zip(tape.inputs, tensors, strict=True) if view.slot in slots]
-    return HOOKS["with_base_formats"](run, tensors, {}, written)
+    outputs = interception.offer(tape, tensors, places)
+    return native().bind_replay((program, None))(*tensors) if outputs is NotImplemented else outputs
 
 
 class Selector(functools.partial):

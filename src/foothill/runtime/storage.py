@@ -10,6 +10,12 @@ def host_alias(tensor: torch.Tensor) -> torch.Tensor:
     return native().alias(tensor, torch.device("cpu"))
 
 
+def is_tiled(tensor: torch.Tensor) -> bool:
+    """Whether the storage is in a private format, so that sizes and strides do not say where the bytes are."""
+    found = native().record(tensor)
+    return found is not None and found[1]
+
+
 def write_count(tensor: torch.Tensor) -> int | None:
     """A number that grows with each write to the tensor's storage. None where the device does not own the memory."""
     return native().writes(tensor)

@@ -13,7 +13,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor."""
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
 
 
 class SlotKind(enum.Enum):
@@ -53,7 +61,7 @@ class View:
         return math.prod(self.shape)
 
     def is_contiguous(self) -> bool:
-        dense = make_contiguous_strides_for(self.shape)
+        dense = dense_strides(self.shape)
         return all(size == 1 or got == want for size, got, want in zip(self.shape, self.strides, dense, strict=True))
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
@@ -195,6 +203,6 @@ class TapeBuilder:
 
 
 def _allocate(kind: SlotKind, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None) -> View:
-    steps = tuple(int(step) for step in (make_contiguous_strides_for(tuple(shape)) if strides is None else strides))
+    steps = tuple(int(step) for step in (dense_strides(shape) if strides is None else strides))
     span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)) if all(shape) else 0
     return View(Slot(kind, span * dtype.itemsize), dtype, tuple(shape), steps)

@@ -11,7 +11,7 @@ namespace foothill {
 
 enum Trait {  // plans.Trait says what each means
   kDirect = 1, kMetadataOnly = 2, kMixesDevices = 4, kComposite = 8, kKeyed = 16, kKeyedByValues = 32,
-  kKeyedByPlace = 64, kInPython = 128, kCountedBits = 8,
+  kKeyedByPlace = 64, kCustom = 128, kCountedBits = 8,
 };
 enum Route { kDefault, kTape, kPython };
 
@@ -98,12 +98,13 @@ class Call {
     if (traits_ & kMetadataOnly && !(traits_ & kKeyed)) return by_default();
     if (!(traits_ & kMixesDevices)) check_devices();
     bool tiled = tiled_ && !(traits_ & kMetadataOnly);
-    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kInPython ? kPython : kDefault};
-    if (plan.route == kTape && plan.program->overlaps(tensors_)) plan.route = tiled ? kPython : kDefault;
+    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{kDefault};
+    if (plan.route == kTape && plan.program->overlaps(tensors_)) plan.route = traits_ & kCustom ? kPython : kDefault;
+    if (plan.route == kPython) return void(ask_python("run", kFromRules));
     bool transparent = traits_ & kMetadataOnly || (traits_ & kComposite && plan.route == kDefault);
-    if (intercepting && !(hidden & kFromInterception) && !transparent && ask_python("intercept")) return;
+    if (intercepting && !(hidden & kFromInterception) && !transparent && ask_python("intercept", kFromAll)) return;
+    if (!(traits_ & (kMetadataOnly | kMixesDevices | kKeyedByPlace | kComposite)) && at::hasCallbacks()) name_repointed_inputs();
     if (plan.route == kDefault) return by_default();
-    if (plan.route == kPython) return void(ask_python("run"));
     Stack results;
     Run(*plan.program, tensors_).finish(results);
     stack_.resize(first_);
@@ -151,8 +152,8 @@ class Call {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return add_to_key(key, tensor.item());
       key.add_tensor(tensor);
       Block* block = tensor.is_privateuseone() ? block_of(tensor.storage()) : nullptr;
-      if (!block || !(block->tiled || traits_ & kKeyedByPlace)) return;
-      key.append({-1, tensor.storage_offset(), block->format, block->item_bytes, int64_t(tensor.storage().nbytes())});
+      if (!block || !(traits_ & kKeyedByPlace && at::hasCallbacks())) return key.push_back(block && block->tiled ? block->format : -1);
+      key.append({-10, tensor.storage_offset(), block->format, block->item_bytes});
       if (block->item_bytes) key.add_sizes(block->base_sizes, block->base_strides);
     } else if (value.isList()) {
       key.append({-2, int64_t(value.toListRef().size())});
@@ -188,8 +189,8 @@ class Call {
   }
 
   // The hook answers with the operator's results, or with None to let the call go on.
-  bool ask_python(const char* hook) {
-    Scoped hide(hidden, int(kFromAll));
+  bool ask_python(const char* hook, Hidden from) {
+    Scoped hide(hidden, hidden | from);
     IValue answer = call_hook(hook, {op_.name}, arguments());
     if (answer.isNone()) return false;
     stack_.resize(first_);
@@ -210,7 +211,6 @@ class Call {
     constexpr DispatchKeySet cpu(DispatchKey::CPU);
     if (traits_ & kComposite) return decompose();
     if (traits_ & kDirect) return handle_.redispatchBoxed(cpu, &stack_);
-    if (at::hasCallbacks()) name_repointed_inputs();
     Relabelling relabelling(device_, traits_ >> kCountedBits);
     for (size_t index : c10::irange(schema_.size())) {
       IValue& value = stack_[first_ + index];
@@ -230,7 +230,7 @@ class Call {
   // The card points its operator at a contiguous part of a storage, with no copy, and so does relabelling.
   void name_repointed_inputs() const {
     for (const Tensor* tensor : tensors_) {
-      Block* block = tensor->is_privateuseone() && !(traits_ & kMixesDevices) ? block_of(tensor->storage()) : nullptr;
+      Block* block = tensor->is_privateuseone() ? block_of(tensor->storage()) : nullptr;
       if (!block || !block->item_bytes || !tensor->is_contiguous() || tensor->sizes() == block->base_sizes) continue;
       if (tensor->dim() && tensor->numel() == c10::multiply_integers(block->base_sizes)) continue;
       RECORD_FUNCTION("contiguous_h_memRepoint", c10::ArrayRef<const IValue>());

@@ -205,6 +205,12 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     const c10::Storage& storage = a[0].tensor().storage();
     return with_storage(a[0].tensor(), alias_storage(storage, storage.data(), storage.nbytes(), a[1].device(), false));
   });
+  define(scope, "with_storage", [](Arguments a) { return with_storage(a[0].tensor(), a[1].tensor().storage()); });
+  define(scope, "bytes_of", [](Arguments a) {
+    const c10::Storage& storage = a[0].tensor().storage();
+    return make_tensor(storage, caffe2::TypeMeta::Make<uint8_t>(), int64_t(storage.nbytes()), 1, 0);
+  });
+  define(scope, "profiling", [](Arguments) { return at::hasCallbacks(); });
   define(scope, "writes", [](Arguments a) { return npu_block(a[0]) ? IValue(npu_block(a[0])->writes.load()) : IValue(); });
   define(scope, "mark_written", [](Arguments a) { if (Block* block = npu_block(a[0])) block->mark_written(); });
   define(scope, "record", [](Arguments a) -> IValue {

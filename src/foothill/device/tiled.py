@@ -1,0 +1,371 @@
+"""Tensors in private formats: conversions, the copies that need none, and every other operator by way of one."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from foothill.device import copies, options, views
+from foothill.device.copies import CLONE, COPY, move, named
+from foothill.device.formats import TILINGS, Format, base_format, corrected, default_format
+from foothill.device.records import Record, geometry_of, record_of, set_record
+from foothill.device.views import Geometry
+from foothill.runtime.glue import native
+from foothill.runtime.interception import HiddenFrom, internal
+from foothill.runtime.replay import Replay
+from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.storage import is_tiled, mark_written
+from foothill.runtime.tape import TapeBuilder, View, dense_strides
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_tapes = functools.lru_cache(maxsize=1024)
+
+
+def empty_with_format(shape: Sequence[int], name: Format, dtype: torch.dtype, device: torch.device) -> Tensor:
+    name = corrected(name, shape)
+    record = Record(name, dtype.itemsize, tuple(shape), dense_strides(shape))
+    tensor = torch.empty(record.layout.numel if record.tiled else record.numel, dtype=dtype, device=device)
+    set_record(tensor, record)
+    if record.tiled and record.layout.numel > record.numel:
+        _padding_tape(record, tensor.device)(native().bytes_of(tensor))
+    return tensor.set_(tensor.untyped_storage(), 0, shape, record.strides)
+
+
+def wanted_format(name: Format) -> Format:
+    """`name`, or its base if the program has turned private formats off."""
+    if name in TILINGS and options.internal_format_refused():
+        warnings.warn(
+            "Cannot create tensor with internal format while allow_internal_format=False, "
+            "tensor will be created with base format.",
+            stacklevel=2,
+        )
+        return base_format(name)
+    return name
+
+
+def relabel_format(tensor: Tensor, name: Format) -> bool:
+    """Gives the tensor's own storage the format `name` if that takes no copy, and says whether it did."""
+    record = record_of(tensor)
+    if record.format is not name and not record.tiled and name not in TILINGS:
+        set_record(tensor, record._replace(format=name))
+        return True
+    return record.format is name
+
+
+def convert(tensor: Tensor, name: Format) -> Tensor:
+    """The tensor's whole storage in another format, under the same sizes, strides and offset."""
+    record = record_of(tensor)
+    if record.tiled and name in TILINGS and base_format(record.format) is not base_format(name):
+        raise RuntimeError(f"unsupported cast from {record.format} to {name}: cast to a base format first")
+    with internal(HiddenFrom.RULES):
+        plain = native().with_storage(tensor, _plain_bytes(tensor, keep=False)) if record.tiled else tensor
+        if record.tiled and name not in TILINGS:
+            set_record(plain, record._replace(format=corrected(name, record.sizes)))
+            return plain
+        shape = _storage_shape(plain, record)
+        if shape is None:
+            plain = plain.clone(memory_format=torch.contiguous_format)
+            shape = tuple(plain.shape)
+        converted = empty_with_format(shape, name, tensor.dtype, tensor.device)
+        if not converted.numel():
+            return converted
+        if is_tiled(converted):
+            _store(converted, native().bytes_of(plain))
+        else:
+            native().bytes_of(converted).copy_(native().bytes_of(plain)[: converted.nbytes])
+        return native().with_storage(plain, converted)
+
+
+def _storage_shape(tensor: Tensor, record: Record) -> tuple[int, ...] | None:
+    """The shape of the contiguous tensor that fills this one's storage, if there is one."""
+    nbytes = _nbytes(tensor)
+    if tensor.is_contiguous() and tensor.nbytes == nbytes and not tensor.storage_offset():
+        return tuple(tensor.shape)
+    if record.item_bytes != tensor.itemsize or record.numel * record.item_bytes != nbytes:
+        return None
+    reach = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if reach >= record.numel:
+        return None
+    return record.sizes if record.geometry.is_contiguous() else record.geometry.by_falling_stride().sizes
+
+
+def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A call of `op` that has an argument in a private format."""
+    result = NotImplemented
+    if op is CLONE:
+        result = _clone(args[0], kwargs["memory_format"])
+    elif op is COPY:
+        result = _copy(*args[:2])
+    elif op is torch.ops.aten.resize_.default:
+        if tuple(args[1]) == args[0].shape and args[0].is_contiguous() and not kwargs["memory_format"]:
+            return args[0]
+        _untile_in_place(args[0])
+    if result is not NotImplemented:
+        return result
+    return with_base_formats(op, args, kwargs, written_arguments(op, in_order(op, args, kwargs)))
+
+
+def with_base_formats(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Tensor]
+) -> Any:
+    """Calls `function` with each storage in a private format swapped for a plain copy, and stores what it writes."""
+    copies_by_storage: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor on the storage, and the copy's bytes
+    stand_ins: dict[int, Tensor] = {}
+
+    def substitute(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not is_tiled(value):
+            return value
+        storage = value.untyped_storage()._cdata
+        if storage not in copies_by_storage:
+            copies_by_storage[storage] = value, _plain_bytes(value, keep=True)
+        return stand_ins.setdefault(id(value), native().with_storage(value, copies_by_storage[storage][1]))
+
+    args, kwargs = _map(substitute, args), {name: _map(substitute, value) for name, value in kwargs.items()}
+    written = [tensor for tensor in written if id(tensor) in stand_ins]
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        for tensor in written:
+            mark_written(tensor)  # the plain copy has changed, so the storage must not keep it
+
+    originals = {id(stand_ins[id(tensor)]): tensor for tensor in written}
+    stored = set()
+    for tensor in written:
+        stand_in, storage = stand_ins[id(tensor)], tensor.untyped_storage()._cdata
+        if geometry_of(stand_in) != geometry_of(tensor) or stand_in.ndim != tensor.ndim:
+            with torch.no_grad():  # it was an `out` of the wrong shape, which has no format to keep
+                tensor.set_(stand_in)
+        elif storage not in stored:
+            stored.add(storage)
+            _store(tensor, copies_by_storage[storage][1])
+    owners = {copy.untyped_storage()._cdata: tensor for tensor, copy in copies_by_storage.values()}
+
+    def restore(value: Any) -> Any:
+        if not isinstance(value, Tensor) or id(value) in originals:
+            return originals.get(id(value), value)
+        owner = owners.get(value.untyped_storage()._cdata)
+        return value if owner is None else native().with_storage(value, owner)
+
+    return _map(restore, result) if owners else result
+
+
+def any_tiled(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(item, Tensor) and is_tiled(item) for item in leaves((args, *kwargs.values())))
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [_map(function, item) for item in value]
+    return tuple(_map(function, item) for item in value) if isinstance(value, tuple) else function(value)
+
+
+def _plain_bytes(tensor: Tensor, keep: bool) -> Tensor:
+    """The tensor's storage in its base format. With `keep`, the storage holds on to it until it is next written."""
+    record = record_of(tensor)
+    (plain,) = _untile_tape(record, tensor.device, keep)(native().bytes_of(tensor))
+    set_record(plain, record._replace(format=default_format(len(record.sizes))))
+    return plain
+
+
+def _store(tensor: Tensor, plain_bytes: Tensor) -> None:
+    """Fills the tensor's storage from one in a base format."""
+    record = record_of(tensor)
+    plain = plain_bytes[: record.numel * record.item_bytes].view(_BITS[record.item_bytes]).view(record.sizes)
+    _write_box(tensor, record, (0,) * len(record.sizes), plain)
+
+
+def _write_box(tensor: Tensor, record: Record, starts: tuple[int, ...], source: Tensor) -> None:
+    tape = _write_tape(record, tensor.device, starts, source.dtype, tuple(source.shape), source.stride())
+    tape(native().bytes_of(tensor), source)
+
+
+def _untile_in_place(tensor: Tensor) -> None:
+    plain = _plain_bytes(tensor, keep=False)
+    native().swap_memory(tensor, plain)
+
+
+def _is_ordinary(tensor: Tensor, record: Record) -> bool:
+    """Whether the tensor sees the elements that its storage holds, rather than their bytes or their conjugates."""
+    lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.itemsize == record.item_bytes and tensor.numel() > 0 and not lazy
+
+
+def _clone(source: Tensor, memory_format: torch.memory_format | None) -> Any:
+    record, view = record_of(source), geometry_of(source)
+    if not _is_ordinary(source, record):
+        return NotImplemented
+    layout = copies.clone_layout(source, memory_format)
+    if layout.is_contiguous():
+        run = _tiled_run(source, record)
+        starts = views.slice_starts(view, record.geometry)
+        if run is not None or starts is not None:
+            target = empty_with_format(source.shape, record.format, source.dtype, source.device)
+            if run is not None:
+                tape = _run_tape(views.RESHAPE, source.device, *run, _nbytes(source), _nbytes(target))
+            else:
+                tape = _slice_tape(record, source.device, starts, record_of(target))
+            tape(native().bytes_of(source), native().bytes_of(target))
+            return target
+    return _copy_converted(
+        source, torch.empty_strided(layout.shape, layout.stride(), dtype=source.dtype, device=source.device)
+    )
+
+
+def _tiled_run(tensor: Tensor, record: Record) -> tuple[int, int] | None:
+    """The first byte and the length of the run of tiles that holds just this view, if there is one."""
+    view, layout = geometry_of(tensor), record.layout
+    if tensor.ndim < 2 or not view.is_contiguous() or view.offset + view.numel > record.numel:
+        return None
+    if base_format(record.format) is not Format.ND:
+        return (0, tensor.nbytes) if view.sizes == record.sizes and layout.numel == record.numel else None
+    matrix, padded = math.prod(record.sizes[-2:]), layout.numel // math.prod(record.sizes[:-2])
+    if view.sizes[-2:] != record.sizes[-2:] or view.offset % matrix or (view.offset and padded != matrix):
+        return None
+    return view.offset * record.item_bytes, view.numel // matrix * padded * record.item_bytes
+
+
+def _copy(target: Tensor, source: Any) -> Any:
+    if not isinstance(source, Tensor) or source.dtype != target.dtype or source.shape != target.shape:
+        return NotImplemented
+    if source.device != target.device and not source.is_cpu:
+        return NotImplemented
+    record, source_record = record_of(target), record_of(source)
+    if not _is_ordinary(target, record) or not _is_ordinary(source, source_record):
+        return NotImplemented
+    if not record.tiled:
+        return _copy_converted(source, target) if copies.is_simple_copy(target, source) else NotImplemented
+    if source_record.tiled:
+        if record != source_record or not geometry_of(source) == geometry_of(target) == record.geometry:
+            return NotImplemented
+        nbytes = _nbytes(target)
+        _run_tape(views.STORAGE_COPY, target.device, 0, nbytes, nbytes, nbytes)(
+            *map(native().bytes_of, (source, target))
+        )
+        return target
+    starts = views.slice_starts(geometry_of(target), record.geometry)
+    if starts is None or not target.ndim:
+        return NotImplemented
+    _write_box(target, record, starts, source)
+    return target
+
+
+def _copy_converted(source: Tensor, target: Tensor) -> Tensor:
+    plain = native().with_storage(source, _plain_bytes(source, keep=True))
+    events = copies.name_events(plain, target, new=False, any_format=False)
+    _move_tape(events, target.device, plain.dtype, tuple(plain.shape), plain.stride(), target.stride())(plain, target)
+    return target
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes()
+
+
+def _storage_input(tape: TapeBuilder, record: Record) -> View:
+    """Declares an input for a storage's bytes, and returns them as elements."""
+    numel = record.layout.numel if record.tiled else record.numel
+    slot = tape.input(torch.uint8, (numel * record.item_bytes,), (1,)).slot
+    return View(slot, _BITS[record.item_bytes], (numel,), (1,))
+
+
+def _read(tape: TapeBuilder, record: Record, storage: View, starts: Sequence[int], target: View) -> None:
+    for tiles, plain in record.layout.pieces(storage, starts, target):
+        move(tape, tiles, plain)
+
+
+def _write(tape: TapeBuilder, record: Record, storage: View, starts: Sequence[int], source: View) -> None:
+    for tiles, plain in record.layout.pieces(storage, starts, source):
+        move(tape, plain, tiles)
+
+
+def _zero(tape: TapeBuilder, dtype: torch.dtype, shape: Sequence[int]) -> View:
+    return tape.constant(torch.zeros((), dtype=dtype, device="cpu")).expand(shape)
+
+
+@_tapes
+def _untile_tape(record: Record, device: torch.device, keep: bool) -> Replay:
+    """A kept copy ends in zeros to be as long as the storage, since `torch.save` views all of that as bytes."""
+    tape = TapeBuilder()
+    storage = _storage_input(tape, record)
+
+    def fill(plain: View) -> None:
+        with named(tape, views.CONVERSION):
+            _read(tape, record, storage, [0] * len(record.sizes), plain.as_strided(record.sizes, record.strides))
+            if rest := plain.numel - record.numel:
+                move(tape, _zero(tape, plain.dtype, (rest,)), plain.as_strided((rest,), (1,), record.numel))
+
+    if keep:
+        plain = tape.derive(storage, record, storage.dtype, storage.shape, fill)
+    else:
+        fill(plain := tape.empty(storage.dtype, (record.numel,)))
+    return Replay(tape.finish([View(plain.slot, torch.uint8, (plain.slot.nbytes,), (1,))]), device, raw=True)
+
+
+@_tapes
+def _write_tape(
+    record: Record,
+    device: torch.device,
+    starts: tuple[int, ...],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+) -> Replay:
+    tape = TapeBuilder()
+    storage = _storage_input(tape, record)
+    source = View(tape.input(dtype, shape, strides).slot, storage.dtype, tuple(shape), tuple(strides))
+    with named(tape, views.CONVERSION):
+        _write(tape, record, storage, starts, source)
+    return Replay(tape.finish([]), device, raw=True)
+
+
+@_tapes
+def _padding_tape(record: Record, device: torch.device) -> Replay:
+    tape = TapeBuilder()
+    storage = _storage_input(tape, record)
+    for starts, shape in record.layout.padding():
+        _write(tape, record, storage, starts, _zero(tape, storage.dtype, shape))
+    return Replay(tape.finish([]), device, raw=True)
+
+
+@_tapes
+def _slice_tape(record: Record, device: torch.device, starts: tuple[int, ...], target_record: Record) -> Replay:
+    """Reads only the tiles that the box touches."""
+    tape = TapeBuilder()
+    storage, target = _storage_input(tape, record), _storage_input(tape, target_record)
+    box = Geometry.of(target_record.sizes, target_record.strides)
+    with named(tape, views.SLICE):
+        plain = tape.empty(storage.dtype, box.sizes) if target_record.tiled else target.as_strided(*box)
+        _read(tape, record, storage, starts, plain)
+        if target_record.tiled:
+            _write(tape, target_record, target, [0] * plain.ndim, plain)
+    return Replay(tape.finish([]), device, raw=True)
+
+
+@_tapes
+def _run_tape(
+    event: str, device: torch.device, first: int, length: int, source_bytes: int, target_bytes: int
+) -> Replay:
+    tape = TapeBuilder()
+    source, target = (tape.input(torch.uint8, (nbytes,), (1,)) for nbytes in (source_bytes, target_bytes))
+    with named(tape, event):
+        move(tape, source.as_strided((length,), (1,), first), target.as_strided((length,), (1,)))
+    return Replay(tape.finish([]), device, raw=True)
+
+
+@_tapes
+def _move_tape(
+    events: tuple[str, ...], device: torch.device, dtype: torch.dtype, shape: Sequence[int], *strides: Sequence[int]
+) -> Replay:
+    tape = TapeBuilder()
+    source, target = (tape.input(dtype, shape, each) for each in strides)
+    with named(tape, *events):
+        move(tape, source, target)
+    return Replay(tape.finish([]), device)
