@@ -249,3 +249,14 @@ def test_a_program_can_turn_private_formats_off(monkeypatch):
 def test_bad_casts_are_named(call, message):
     with pytest.raises(RuntimeError, match=message):
         call()
+
+
+def test_a_captured_graph_follows_formatted_tensors():
+    x, weight = torch.randn(3, 20, device="npu"), cast(torch.randn(5, 20), 29)
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = torch_npu.npu_format_cast(F.linear(x, weight), 29)[1:].clone()
+    for _ in range(2):
+        weight.copy_(torch.randn(5, 20))
+        graph.replay()
+        torch.testing.assert_close(y.cpu(), F.linear(x.cpu(), weight.cpu())[1:])

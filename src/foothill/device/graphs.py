@@ -12,9 +12,9 @@ from torch._ops import OpOverload
 
 from foothill.device import options, queues, streams
 from foothill.device.queues import Item, RecordingQueue
-from foothill.device.recorder import is_tiled
 from foothill.device.streams import StreamState
 from foothill.runtime.schemas import in_order, leaves
+from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import Tape
 
 # The operators whose host arguments `Graph.update` can change.

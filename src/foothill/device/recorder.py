@@ -21,6 +21,7 @@ from foothill.runtime.glue import native
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import AtenCall, Slot, SlotKind, Tape, TapeBuilder, View
 
 aten = torch.ops.aten
@@ -197,11 +198,6 @@ class Recorder:
             raise HostNeedsValues from None
         except fake_tensor.UnsupportedOperatorException:
             raise NotImplementedError(f"{op.name()} cannot be captured until it has a fake kernel") from None
-
-
-def is_tiled(tensor: torch.Tensor) -> bool:
-    record = native().record(tensor)
-    return record is not None and record[1]
 
 
 def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -151,9 +151,10 @@ def _name_combined(view: Geometry, base: Geometry) -> tuple[str, ...] | None:
         return None
     if first == RESHAPE and parent.numel == base.numel and not parent.offset:
         first = MATCH
-    inner = view._replace(offset=view.offset - parent.offset)
-    second = TRANSPOSE if view.is_permuted() else _name_step(inner, parent._replace(offset=0))
-    return COMBINED, first, second or AS_STRIDED
+    if view.is_permuted():
+        return COMBINED, first, TRANSPOSE
+    # A first stage that copies closes the gaps, and then only a transpose can still be told from the strides.
+    return COMBINED, first, (first == MATCH and _name_step(view, parent)) or AS_STRIDED
 
 
 def _undo_last_view(view: Geometry, base: Geometry) -> Geometry | None:

@@ -12,7 +12,7 @@ from foothill.runtime.tape import Tape
 
 # Called with an operator or a tape, and the call's `args` and `kwargs`, on whichever thread makes the call. It returns
 # NotImplemented to let the call go on, and anything else is the call's result. It sees no views, nothing twice, and
-# none of its own calls. An operator may arrive in pieces, and one with an argument in a private format always does.
+# none of its own calls. An operator that torch builds from others may arrive in pieces.
 # A tape's `kwargs` are its "device", and the devices of its "outputs" or None.
 Interceptor = Callable[[OpOverload | Tape, Sequence[Any], dict[str, Any]], Any]
 _interceptors: list[Interceptor] = []

@@ -98,11 +98,11 @@ class Call {
     if (traits_ & kMetadataOnly && !(traits_ & kKeyed)) return by_default();
     if (!(traits_ & kMixesDevices)) check_devices();
     bool tiled = tiled_ && !(traits_ & kMetadataOnly);
-    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{kDefault};
+    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kCustom ? kPython : kDefault};
     if (plan.route == kTape && plan.program->overlaps(tensors_)) plan.route = traits_ & kCustom ? kPython : kDefault;
-    if (plan.route == kPython) return void(ask_python("run", kFromRules));
     bool transparent = traits_ & kMetadataOnly || (traits_ & kComposite && plan.route == kDefault);
-    if (intercepting && !(hidden & kFromInterception) && !transparent && ask_python("intercept", kFromAll)) return;
+    if (intercepting && !(hidden & kFromInterception) && !transparent && ask_python("intercept")) return;
+    if (plan.route == kPython) return void(ask_python("run"));
     if (!(traits_ & (kMetadataOnly | kMixesDevices | kKeyedByPlace | kComposite)) && at::hasCallbacks()) name_repointed_inputs();
     if (plan.route == kDefault) return by_default();
     Stack results;
@@ -189,8 +189,8 @@ class Call {
   }
 
   // The hook answers with the operator's results, or with None to let the call go on.
-  bool ask_python(const char* hook, Hidden from) {
-    Scoped hide(hidden, hidden | from);
+  bool ask_python(const char* hook) {
+    Scoped hide(hidden, int(kFromAll));
     IValue answer = call_hook(hook, {op_.name}, arguments());
     if (answer.isNone()) return false;
     stack_.resize(first_);
