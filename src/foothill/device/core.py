@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import UninitializedTensorMixin
 
 from foothill.card import chips
-from foothill.device import autocast, dispatch, kernels
+from foothill.device import autocast, dispatch, kernels, patches
 from foothill.runtime.build import BuildError
 from foothill.runtime.glue import native
 
@@ -54,6 +54,7 @@ def _register(module: types.ModuleType) -> None:
     dispatch.install(served_elsewhere=kernels.KERNELS)
     kernels.install(_library)
     autocast.install()
+    patches.install()
     _size_memory()
     chips.on_change.append(_size_memory)
 

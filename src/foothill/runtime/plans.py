@@ -25,7 +25,7 @@ class Trait(enum.IntFlag):
     KEYED = 16  # calls go through the plan cache, by types, shapes, strides and all arguments but floats
     KEYED_BY_VALUES = 32  # floats too
     KEYED_BY_PLACE = 64  # and, under the profiler, each tensor's offset and its storage's record
-    CUSTOM = 128  # where its plan does not hold, Python runs it
+    CUSTOM = 128  # where it has no plan, Python runs it
 
 
 WRITTEN_SHIFT = 8  # above its traits, an operator's description has a bit for each argument that it writes

@@ -211,6 +211,13 @@ Block* block_of(const c10::Storage& storage) {
   return pointer.get() && pointer.get_deleter() == free_block ? Block::at(pointer.get()) : nullptr;
 }
 
+// An npu storage that borrows its memory, as one from DLPack does, counts the write on the block that lent it.
+void mark_written(const c10::Storage& storage) {
+  Block* block = block_of(storage);
+  if (!block && storage.device_type() == kNpu) block = find_block(storage.data());
+  if (block) block->mark_written();
+}
+
 bool is_tiled(const c10::Storage& storage) {
   Block* block = block_of(storage);
   return block && block->tiled;

@@ -212,7 +212,7 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   });
   define(scope, "profiling", [](Arguments) { return at::hasCallbacks(); });
   define(scope, "writes", [](Arguments a) { return npu_block(a[0]) ? IValue(npu_block(a[0])->writes.load()) : IValue(); });
-  define(scope, "mark_written", [](Arguments a) { if (Block* block = npu_block(a[0])) block->mark_written(); });
+  define(scope, "mark_written", [](Arguments a) { mark_written(a[0].tensor().storage()); });
   define(scope, "record", [](Arguments a) -> IValue {
     Block* block = npu_block(a[0]);
     if (!block || !block->item_bytes) return {};

@@ -289,9 +289,7 @@ class Run {
       } else {
         step.kind == Step::kDerive ? derive(step) : run(step.steps);
       }
-      for (int64_t slot : step.written) {
-        if (Block* block = block_of(*live_[slot].storage)) block->mark_written();
-      }
+      for (int64_t slot : step.written) mark_written(*live_[slot].storage);
       for (int64_t slot : step.released) live_[slot].owned = {};
     }
   }

@@ -71,7 +71,7 @@ class Relabelling {
 
   ~Relabelling() {
     for (const Pair& pair : pairs_) {
-      if (Block* block = pair.written ? block_of(pair.npu.storage()) : nullptr) block->mark_written();
+      if (pair.written) mark_written(pair.npu.storage());
     }
   }
 

@@ -1,0 +1,37 @@
+"""The changes to torch that no registration hook allows, each with its reason."""
+
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_storage
+from torch.utils.dlpack import DLDeviceType
+
+from foothill.runtime.storage import is_tiled
+
+_stock_dlpack_device = torch.Tensor.__dlpack_device__
+
+
+def install() -> None:
+    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    """torch sends only CPU and CUDA memory to another process. npu memory goes as a copy."""
+    if storage.device.type != "npu":
+        return reduce_storage(storage)
+    return _rebuild_storage, (storage.cpu(), storage.device)
+
+
+def _rebuild_storage(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    return torch.UntypedStorage(host.nbytes(), device=device).copy_(host)
+
+
+def _dlpack_device(tensor: torch.Tensor) -> Any:
+    """torch looks for its outside device under a name that the device never has."""
+    if tensor.device.type != "npu":
+        return _stock_dlpack_device(tensor)
+    if is_tiled(tensor):
+        raise BufferError("DLPack cannot describe a private format: cast the tensor to a base format first")
+    return DLDeviceType.kDLExtDev, tensor.device.index
