@@ -1,0 +1,89 @@
+"""`check` holds an operator to a formula in float64: values, gradients, the fake kernel and the schema."""
+
+import pytest
+import torch
+import torch_npu  # noqa: F401
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+OPCHECKS = ("test_schema", "test_faketensor")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def to_npu(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.detach().to("npu").requires_grad_(x.requires_grad), tree)
+
+
+def to_double(tree):
+    def widen(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x.clone()
+
+    return tree_map_only(torch.Tensor, widen, tree)
+
+
+def assert_close(got, want, tolerance=None):
+    """`want` is exact. A quantised int8 may be one step off where the exact value is a near tie."""
+    assert got.device.type == "npu"
+    assert got.shape == want.shape
+    got, want = got.detach().cpu(), want.detach()
+    if got.is_floating_point():
+        tolerance = tolerance or TOLERANCES[got.dtype]
+        size = want[want.isfinite()].abs().max().item() if want.isfinite().any() else 1.0
+        torch.testing.assert_close(got.double(), want.double(), rtol=tolerance, atol=tolerance * size / 4)
+    elif want.is_floating_point():
+        info = torch.iinfo(got.dtype)
+        assert (got - want.clamp(info.min, info.max)).abs().max() <= 0.5 + (tolerance or 1e-3)
+    else:
+        assert got.equal(want.to(got.dtype))
+
+
+@pytest.fixture
+def close():
+    return assert_close
+
+
+@pytest.fixture
+def npu():
+    return to_npu
+
+
+@pytest.fixture
+def check():
+    def run(operator, formula, *args, tolerance=None, **kwargs):
+        """`formula` takes the arguments in float64, and returns the leading results, or None for one to pass over.
+
+        It writes in place what the operator does. Inputs that require a gradient have it compared.
+        """
+        arguments, exact = to_npu((args, kwargs)), to_double((args, kwargs))
+        overload = getattr(operator, "default", operator)
+        # torch's check of the autograd registration knows no npu, so the gradients below stand in for it.
+        torch.library.opcheck(overload, *arguments, test_utils=OPCHECKS)
+
+        result = operator(*arguments[0], **arguments[1])
+        expected = formula(*exact[0], **exact[1])
+        pairs = [
+            pair
+            for pair in zip(tree_leaves(result), tree_leaves(expected), strict=False)
+            if all(map(torch.is_tensor, pair))
+        ]
+        assert pairs or result is None
+        inputs = [pair for pair in zip(*map(tree_leaves, (arguments, exact)), strict=True) if torch.is_tensor(pair[0])]
+        for got, want in pairs:
+            assert_close(got, want, tolerance)
+        for got, want in inputs:
+            assert_close(got.float() if got.dtype.itemsize == 1 and got.is_floating_point() else got, want, tolerance)
+
+        learned = [pair for pair in inputs if pair[0].requires_grad]
+        if learned:
+            seed = torch.randn(pairs[0][0].shape).to(pairs[0][0].dtype)
+            pairs[0][0].backward(seed.to("npu"))
+            pairs[0][1].backward(seed.double())
+            for got, want in learned:
+                assert_close(got.grad, want.grad, tolerance)
+        return result
+
+    return run

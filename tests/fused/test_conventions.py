@@ -1,0 +1,104 @@
+"""What holds for every operator: errors, names, plans, graphs and the coverage page."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch_npu
+
+
+def npu(*shape, dtype=torch.float16):
+    return torch.ones(shape, dtype=dtype, device="npu")
+
+
+def attend(**options):
+    return torch_npu.npu_fusion_attention(*[npu(2, 4, 8, 16)] * 3, **{"head_num": 4, "input_layout": "BNSD", **options})
+
+
+def infer(**options):
+    return torch_npu.npu_fused_infer_attention_score(*[npu(2, 8, 64)] * 3, num_heads=4, **options)
+
+
+REFUSED = {
+    "gamma of shape": lambda: torch_npu.npu_rms_norm(npu(2, 8), npu(4)),
+    "gamma must have dtype": lambda: torch_npu.npu_rms_norm(npu(2, 8), npu(8, dtype=torch.bfloat16)),
+    "gamma must be on an npu": lambda: torch_npu.npu_rms_norm(npu(2, 8), torch.ones(8)),
+    "self must have an even size": lambda: torch_npu.npu_swiglu(npu(2, 7)),
+    "r1 of shape": lambda: torch_npu.npu_rotary_mul(npu(2, 3, 8), npu(3, 1, 8), npu(2, 1, 8)),
+    "input must have dtype": lambda: torch_npu.npu_dynamic_quant(npu(2, 8, dtype=torch.float32)),
+    "implement dst_type=torch_npu.hifloat8": lambda: torch_npu.npu_dynamic_quant(
+        npu(2, 8), dst_type=torch_npu.hifloat8
+    ),
+    "input_layout must be": lambda: attend(input_layout="NBSD"),
+    "head_num is 2": lambda: attend(head_num=2),
+    "atten_mask must have dtype": lambda: attend(atten_mask=npu(8, 8)),
+    r"atten_mask must have shape \[2048, 2048\]": lambda: attend(atten_mask=npu(8, 8).bool(), sparse_mode=3),
+    "True hides a position": lambda: attend(atten_mask=npu(2048, 2048, dtype=torch.bool).tril(), sparse_mode=2),
+    "implement the argument padding_mask": lambda: attend(padding_mask=npu(2)),
+    "atten_mask, with sparse_mode 3, is required": lambda: infer(sparse_mode=3),
+    "KV lengths must be from 0 to 8": lambda: infer(actual_seq_lengths_kv=[9]),
+    "block_size is 4": lambda: infer(block_table=npu(2, 1, dtype=torch.int32), block_size=4),
+    "cache_mode 'Norm'": lambda: torch_npu.npu_scatter_pa_kv_cache(
+        npu(1, 2, 64), npu(1, 2, 64), npu(3, 4, 2, 64), npu(3, 4, 2, 64), npu(1, dtype=torch.int32)
+    ),
+    "group_list .* does not describe": lambda: torch_npu.npu_grouped_matmul(
+        [npu(4, 8)], [npu(2, 8, 8)], group_list=torch.tensor([3, 5], device="npu"), split_item=2, group_type=0
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals_name_the_argument(message):
+    with pytest.raises(RuntimeError, match=message):
+        REFUSED[message]()
+
+
+def test_a_missing_operator_is_no_attribute():
+    assert not hasattr(torch_npu, "npu_nsa_compress")
+    with pytest.raises(AttributeError, match="does not implement torch_npu.npu_nsa_compress"):
+        _ = torch_npu.npu_nsa_compress
+
+
+def test_operators_are_defined_on_first_use():
+    script = (
+        "import sys, torch, torch_npu; assert 'foothill.fused' not in sys.modules;"
+        "assert torch.ops.npu.npu_rms_norm is torch_npu.npu_rms_norm"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_autocast_does_not_reach_inside():
+    x, cos, sin = torch.randn(3, 2, 3, 8, device="npu")
+    rotate = torch.randn(8, 8, device="npu")
+    expected = torch_npu.npu_rotary_mul(x, cos, sin, rotate=rotate)
+    with torch.autocast("npu"):
+        assert torch_npu.npu_rotary_mul(x, cos, sin, rotate=rotate).equal(expected)
+
+
+def test_gradients_change_no_bits_and_count_a_repeated_input_once():
+    x = torch.randn(2, 3, 8, device="npu", requires_grad=True)
+    y = torch_npu.npu_rotary_mul(x, x, x)
+    assert y.equal(torch_npu.npu_rotary_mul(*[x.detach()] * 3))
+    plain = x * x + torch.cat([-x[..., 4:], x[..., :4]], -1) * x
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, plain)))
+
+
+def test_results_are_fresh_tensors():
+    x = npu(4)
+    assert torch_npu.npu_dtype_cast(x, x.dtype).data_ptr() != x.data_ptr()
+
+
+def test_aot_autograd_traces_through_the_operators():
+    def layer(x, gamma, cache, places):
+        y, _ = torch_npu.npu_rms_norm(x, gamma)
+        torch_npu.npu_scatter_nd_update_(cache, places, y.detach())
+        return torch_npu.npu_swiglu(y)
+
+    x, gamma = (torch.randn(shape, device="npu", requires_grad=True) for shape in ((2, 8), (8,)))
+    results = []
+    for function in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        cache = torch.zeros(4, 8, device="npu")
+        y = function(x, gamma, cache, torch.tensor([[3], [1]], device="npu"))
+        results.append((y, cache, *torch.autograd.grad(y.sum(), (x, gamma))))
+    torch.testing.assert_close(*results)
