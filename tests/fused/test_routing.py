@@ -81,8 +81,8 @@ def test_init_routing_over_a_range_of_experts(check, kind, counts):
 
     check(
         torch_npu.npu_moe_init_routing_v2, formula, torch.randn(4, 24).half(), EXPERTS, scale=torch.rand(4, 24),
-        active_num=6, expert_num=6, active_expert_range=[1, 5], expert_tokens_num_type=kind, expert_tokens_num_flag=True,
-        quant_mode=1,
+        active_num=6, expert_num=6, active_expert_range=[1, 5], expert_tokens_num_type=kind,
+        expert_tokens_num_flag=True, quant_mode=1,
     )  # fmt: skip
 
 
@@ -99,9 +99,8 @@ def test_first_routing_operators_undo_each_other(check, npu, close):
     x, weights, bias = torch.randn(4, 24), torch.rand(4, 2), torch.randn(6, 24)
     experts, order = EXPERTS.flatten().sort(stable=True)
     rows = torch.arange(8, dtype=torch.int32).view(2, 4).T
-    copies, places, _ = check(
-        torch_npu.npu_moe_init_routing, lambda x, *_: (x[order // 2], None, experts), x, rows, EXPERTS, 4
-    )
+    formula = lambda x, *_: (x[order // 2], None, experts)  # noqa: E731
+    copies, places, _ = check(torch_npu.npu_moe_init_routing, formula, x, rows, EXPERTS, 4)
     check(torch_npu.npu_moe_compute_expert_tokens, lambda *_: torch.tensor([1, 3, 3, 6, 7, 8]), experts, 6)
     total = lambda *_: x + ((x[:, None] + bias[EXPERTS.long()]) * weights[..., None]).sum(1)  # noqa: E731
     check(torch_npu.npu_moe_finalize_routing, total, copies.cpu(), x, None, bias, weights, places.cpu(), EXPERTS)

@@ -42,9 +42,13 @@ def check_tensor(
 
 
 def fits(tensor: Tensor, shape: Sequence[int | None]) -> bool:
-    return tensor.ndim == len(shape) and all(
-        want is None or got == want for got, want in zip(tensor.shape, shape, strict=True)
-    )
+    sizes = tensor.shape
+    if len(sizes) != len(shape):
+        return False
+    for got, want in zip(sizes, shape, strict=True):  # noqa: SIM110 (a generator takes twice as long)
+        if want is not None and got != want:
+            return False
+    return True
 
 
 def check_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

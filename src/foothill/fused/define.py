@@ -15,8 +15,10 @@ from torch._subclasses.fake_tensor import is_fake
 from foothill.fused.checks import ArgumentError
 from foothill.fused.gradient import needs_gradient, run_with_gradient
 from foothill.fused.schema import schema_of
+from foothill.graph.trace import Placeholder
 from foothill.ops.registry import COMPOSITIONS
 from foothill.runtime import interception, plans
+from foothill.runtime.tape import TapeBuilder
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -75,7 +77,8 @@ def fused_op(
             library.impl(full_name, functools.partial(_run_under_autograd, operator), "Autograd")
         if "Written" in function.__annotations__["return"]:  # torch cannot functionalise these by itself
             library.impl(full_name, composition, "Functionalize")
-        plans.serve(overload, None, run, differentiable)
+        lowering = functools.partial(_lower, composition) if depends == "shapes" else None
+        plans.serve(overload, lowering, run, differentiable)
         if depends != "values":
             COMPOSITIONS[overload] = composition
         return function
@@ -84,8 +87,8 @@ def fused_op(
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False in a fake kernel."""
-    return not (tensor.is_meta or is_fake(tensor))
+    """False in a fake kernel, and while a graph is traced."""
+    return not (tensor.is_meta or isinstance(tensor, Placeholder) or is_fake(tensor))
 
 
 def host_values(tensor: Tensor) -> list[Any]:
@@ -111,6 +114,12 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
         return type(result)(item.contiguous() if isinstance(item, Tensor) else item for item in result)
 
     return composition
+
+
+def _lower(composition: Callable[..., Any], tape: TapeBuilder, /, *args: Any, **kwargs: Any) -> Any:
+    from foothill.graph.composition import lower_composition  # the compiler loads when it is first needed
+
+    return lower_composition(tape, composition, args, kwargs)
 
 
 def _named_tensors(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

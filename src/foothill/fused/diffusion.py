@@ -101,7 +101,7 @@ def attention(
         check_broadcast("visible", visible, [*query.shape[:3], key.shape[2]])
         hidden = ~visible
     mask = Mask(after=0 if causal else UNLIMITED, hidden=hidden)
-    return from_bnsd(attend(Attention(query, key, value, scale, mask)).out, layout)
+    return from_bnsd(attend(Attention(query, key, value, scale, mask), layout).out, layout)
 
 
 @fused_op(namespace="mindiesd", differentiable=True, depends="lengths")

@@ -61,7 +61,7 @@ def _run(
             added = bias(place, rows)[..., :length, : key.shape[2]].float()
             check_tensor("this sequence's part of mask", added, shape=[*added.shape[:-2], length, key.shape[2]])
         mask = Mask(after=key.shape[2] - length) if causal else Mask()
-        outs[:, :, rows] = attend(Attention(queries[:, :, rows], key, value, scale, mask, added)).out
+        outs[:, :, rows] = attend(Attention(queries[:, :, rows], key, value, scale, mask, added), "TND").out
 
 
 def _paged(key_cache: Tensor, value_cache: Tensor, heads: int, block_table: Tensor, context_lens: Tensor) -> Keys:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from foothill.fused.attention import masks
 from foothill.fused.attention.core import Attention, Result, attend
 from foothill.fused.attention.kv import Dequant, Source
-from foothill.fused.attention.layouts import PACKED, check_heads, from_bnsd, join, spans, to_bnsd
+from foothill.fused.attention.layouts import PACKED, check_heads, from_bnsd, join, part_of, spans, to_bnsd
 from foothill.fused.checks import HALVES, check_choice, check_tensor, given, require
 from foothill.fused.dtypes import FLOAT8S, narrow
 
@@ -20,8 +21,7 @@ LAYOUTS = (
 )
 
 
-@dataclass(frozen=True)
-class Sequence:
+class Sequence(NamedTuple):
     """The batches, query rows and keys of one call of the kernel."""
 
     batch: slice
@@ -29,7 +29,7 @@ class Sequence:
     columns: slice
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Call:
     query: Tensor
     key: Tensor
@@ -59,9 +59,8 @@ class Call:
     out_offset: Tensor | None = None
     prefill_only: bool = False
 
-    @property
-    def layout(self) -> str:
-        return self.input_layout.partition("_")[0]
+    def __post_init__(self) -> None:
+        self.layout, self.out_layout = self.input_layout.partition("_")[0], self.input_layout.rpartition("_")[2]
 
     def run(self, with_lse: bool) -> tuple[Tensor, Tensor]:
         check_choice("input_layout", self.input_layout, LAYOUTS)
@@ -73,15 +72,18 @@ class Call:
         mask = self._mask(mode, query, decoding)
 
         results = [self._attend(sequence, query, key, value, rope, mode, mask) for sequence in sequences]
-        rows = query.shape[2]
-        if self.layout in PACKED:
-            out, lse = join([r.out for r in results], 2, rows), join([r.lse for r in results], 2, rows, -torch.inf)
-        else:
-            out = join([join([r.out], 2, rows) for r in results], 0, query.shape[0])
-            lse = join([join([r.lse], 2, rows, -torch.inf) for r in results], 0, query.shape[0])
-        out = from_bnsd(self._quantised(out), self.input_layout.rpartition("_")[2])
+
+        def whole(parts: list[Tensor], fill: float) -> Tensor:
+            if self.layout in PACKED:
+                return join(parts, 2, query.shape[2], fill)
+            return join([join([part], 2, query.shape[2], fill) for part in parts], 0, query.shape[0])
+
+        out = from_bnsd(self._quantised(whole([result.out for result in results], 0.0)), self.out_layout)
         if not with_lse:
-            return out, lse.new_empty(0)
+            return out, out.new_empty(0, dtype=torch.float32)
+        lse = whole(
+            [result.lse.masked_fill(result.largest == -torch.inf, -torch.inf) for result in results], -torch.inf
+        )
         return out, from_bnsd(lse.unsqueeze(-1), "TND" if self.layout in PACKED else "BNSD")
 
     def _query(self) -> Tensor:
@@ -165,7 +167,7 @@ class Call:
         mask: Tensor | None,
     ) -> Result:
         batches = query.shape[0]
-        query = query[slice(None) if self.layout in PACKED else at.batch, :, at.rows]
+        query = part_of(query, slice(None) if self.layout in PACKED else at.batch, at.rows)
         key, value = (source.read(at.batch, at.columns, query.dtype) for source in (keys, values))
         if rope is not None:
             key = torch.cat([key, rope.read(at.batch, at.columns, query.dtype)], -1)
@@ -190,7 +192,7 @@ class Call:
         check_tensor("pse_shift", self.pse_shift, [query.dtype])
         bias = None if self.pse_shift is None else part("pse_shift", self.pse_shift, self.heads).float()
         seen = masks.sparse_mask(mode, mask, self.before, self.after, columns - rows)
-        return attend(Attention(query, key, value, self.scale, seen, bias, self.sink))
+        return attend(Attention(query, key, value, self.scale, seen, bias, self.sink), self.out_layout)
 
     def _after_prefix(self, name: str, prefix: Tensor | None, dequant: Dequant | None, rest: Tensor) -> Tensor:
         check_tensor(name, given(name, prefix), [self.key.dtype])

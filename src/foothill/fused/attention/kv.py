@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foothill.fused.attention.layouts import PACKED, read_pages, to_bnsd
+from foothill.fused.attention.layouts import PACKED, part_of, read_pages, to_bnsd
 from foothill.fused.checks import check_choice, require
 from foothill.fused.dtypes import unpack_int4
 
@@ -66,7 +66,7 @@ class Source:
         if paged:
             assert self.table is not None
             return read_pages(tensor, self.table[batch.start], tokens.stop)
-        return tensor[slice(None) if self.packed else batch, :, tokens]
+        return part_of(tensor, slice(None) if self.packed else batch, tokens)
 
     def _shaped(self, name: str, factor: Tensor) -> Tensor:
         check_choice(f"{name}'s quantisation mode", self.mode, range(4 if self.table is None else 6))

@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import check_tensor, require
+from foothill.fused.checks import ArgumentError, check_tensor, require
 
 PACKED = ("TND", "NTD")
 
 
-def _axes(layout: str) -> str:
-    return ("B" + layout.replace("T", "S") if layout in PACKED else layout).replace("H", "ND")
+@functools.cache
+def memory_order(layout: str) -> list[int]:
+    """The axes of BNSD, in the order that `layout` has them."""
+    axes = ("B" + layout.replace("T", "S") if layout in PACKED else layout).replace("H", "ND")
+    return ["BNSD".index(axis) for axis in axes]
 
 
 def to_bnsd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
     """A view of `x`. `heads` splits the hidden size of BSH and SBH, and is not read for other layouts."""
-    require(x.ndim == len(layout), f"{name} must have {len(layout)} dimensions in {layout}, but is {list(x.shape)}")
+    if x.ndim != len(layout):
+        raise ArgumentError(f"{name} must have {len(layout)} dimensions in {layout}, but has shape {list(x.shape)}")
+    if layout == "BNSD":
+        return x
     if "H" in layout:
         require(x.shape[-1] % heads == 0, f"{name}'s hidden size, {x.shape[-1]}, does not split into {heads} heads")
         x = x.unflatten(-1, (heads, x.shape[-1] // heads))
     if layout in PACKED:
         x = x.unsqueeze(0)
-    return x.permute([_axes(layout).index(axis) for axis in "BNSD"])
+    return x.permute(*map(memory_order(layout).index, range(4)))
 
 
 def from_bnsd(x: Tensor, layout: str) -> Tensor:
-    x = x.permute(["BNSD".index(axis) for axis in _axes(layout)])
+    if layout == "BNSD":
+        return x
+    x = x.permute(memory_order(layout))
     if layout in PACKED:
         return x.squeeze(0)
     return x.flatten(-2) if "H" in layout else x
@@ -60,14 +69,23 @@ def spans(name: str, ends: Sequence[int] | None, total: int) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(bounds)]
 
 
+def part_of(x: Tensor, batch: slice, tokens: slice) -> Tensor:
+    """Views cost a few microseconds each, so none is made of the whole."""
+    if batch.stop is not None and batch.stop - batch.start < x.shape[0]:
+        x = x[batch]
+    return x if tokens.stop - tokens.start == x.shape[2] else x[:, :, tokens]
+
+
 def join(parts: Sequence[Tensor], dim: int, size: int, fill: float = 0.0) -> Tensor:
     """Concatenate, and fill up to `size` along `dim`."""
+    if len(parts) == 1 and parts[0].shape[dim] == size:
+        return parts[0]
     missing = size - sum(part.shape[dim] for part in parts)
     if missing:
         shape = list(parts[0].shape)
         shape[dim] = missing
         parts = [*parts, parts[0].new_full(shape, fill)]
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+    return torch.cat(list(parts), dim)
 
 
 def read_pages(cache: Tensor, blocks: Tensor, length: int) -> Tensor:

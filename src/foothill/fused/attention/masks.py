@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import fits, require
+from foothill.fused.checks import ArgumentError, fits, require
+from foothill.fused.define import has_values
 
 UNLIMITED = 2**31 - 1
 COMPRESSED_SIZE = 2048
 
 
-@dataclass(frozen=True)
-class Mask:
+class Mask(NamedTuple):
     """Query i sees the keys from i - before to i + after and the first `prefix` keys, less those that are `hidden`."""
 
     before: int = UNLIMITED
     after: int = UNLIMITED
     prefix: int = 0
     hidden: Tensor | None = None
-
-    def is_causal(self, rows: int) -> bool:
-        """Whether this is torch's `is_causal`, which is aligned top-left."""
-        return bool(self.after == 0 and self.before >= rows - 1 and not self.prefix and self.hidden is None)
 
     def dense(self, rows: int, columns: int, device: torch.device) -> Tensor | None:
         """True where a position is hidden, or None if none is."""
@@ -56,19 +52,18 @@ def sparse_mask(mode: int, mask: Tensor | None, before: int, after: int, shift: 
 
 
 def check_shapes(mask: Tensor, shapes: Sequence[Sequence[int | None]], why: str) -> None:
-    wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
-    require(
-        any(fits(mask, shape) for shape in shapes),
-        f"atten_mask must have shape {wanted} {why}, but has {list(mask.shape)}",
-    )
+    if not any(fits(mask, shape) for shape in shapes):
+        wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ArgumentError(f"atten_mask must have shape {wanted} {why}, but has {list(mask.shape)}")
 
 
 def check_compressed(mask: Tensor, mode: int) -> None:
     """These modes take one fixed triangle at any length, and the card trusts that it is one."""
     size = [COMPRESSED_SIZE * 3 // 2 if mode == 6 else COMPRESSED_SIZE, COMPRESSED_SIZE]
     check_shapes(mask, [size, [1, *size], [1, 1, *size]], f"with sparse_mode {mode}")
-    triangle = mask.view(size)
-    torch._assert_async(
-        triangle[0, 1] > triangle[1, 0],
-        f"with sparse_mode {mode}, atten_mask must be triu(ones(2048, 2048), 1): True hides a position",
-    )
+    if has_values(mask):
+        (_, above), (below, _) = mask.view(size)[:2, :2].tolist()
+        require(
+            above and not below,
+            f"with sparse_mode {mode}, atten_mask must be triu(ones(2048, 2048), 1): True hides a position",
+        )

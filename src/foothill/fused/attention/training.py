@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foothill.fused.attention import dropout, masks
-from foothill.fused.attention.core import Attention, attend, softmax_statistics
+from foothill.fused.attention.core import Attention, attend
 from foothill.fused.attention.layouts import check_heads, from_bnsd, join, spans, to_bnsd
 from foothill.fused.checks import FLOATS, check_choice, check_tensor, fits, require, unbuilt
 from foothill.fused.define import fused_op, has_values
@@ -18,7 +19,7 @@ from foothill.fused.schema import HostTensor
 _LANES = 8  # the card repeats each softmax statistic to fill 32 bytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """The arguments that the forward and backward operators share."""
 
@@ -50,7 +51,7 @@ class Call:
         self._check_mask(query, key)
         whole = Attention(query, key, value, self.scale, sink=self.sink)
         if self.layout != "TND":
-            return [replace(whole, mask=self._batch_mask(query, key), bias=self._bias(query, key))]
+            return [whole._replace(mask=self._batch_mask(query, key), bias=self._bias(query, key))]
 
         unbuilt(**{"pse, in layout TND,": self.pse})
         rows = spans("actual_seq_qlen", self.query_ends, query.shape[2])
@@ -62,7 +63,7 @@ class Call:
         for place, (row, column) in enumerate(zip(rows, columns, strict=True)):
             # Modes 7 and 8 are causal, but for the one sequence that was cut between two cards.
             mode = {7: 4 if place == used[-1] else 3, 8: 4 if place == used[0] else 2}.get(self.sparse_mode)
-            part = replace(whole, query=query[:, :, row], key=key[:, :, column], value=value[:, :, column])
+            part = whole._replace(query=query[:, :, row], key=key[:, :, column], value=value[:, :, column])
             shift = part.key.shape[2] - part.query.shape[2]
             mask = masks.sparse_mask(
                 mode or self.sparse_mode, self.atten_mask, self.before, self.after, shift, prefixes[place]
@@ -72,7 +73,7 @@ class Call:
                     mask.hidden.shape[0] >= part.query.shape[2] and mask.hidden.shape[1] >= part.key.shape[2],
                     f"atten_mask must cover the longest sequence, but has shape {list(mask.hidden.shape)}",
                 )
-            problems.append(replace(part, mask=mask))
+            problems.append(part._replace(mask=mask))
         return problems
 
     def with_dropout(self, problems: list[Attention], source: Tensor | tuple[int, int] | None) -> list[Attention]:
@@ -87,7 +88,7 @@ class Call:
         else:
             keep = dropout.keep_mask(self.query, sum(counts), self.keep_prob, *source)
         return [
-            replace(problem, dropout=part.view(*problem.query.shape[:3], problem.key.shape[2]).float() / self.keep_prob)
+            problem._replace(dropout=part.view(*problem.query.shape[:3], problem.key.shape[2]).float() / self.keep_prob)
             for problem, part in zip(problems, keep.split(counts), strict=True)
         ]
 
@@ -158,14 +159,12 @@ class Call:
         )
         return self.pse.float() * (self.scale if self.pse_type == 1 else 1.0)
 
-    def pack_statistic(self, parts: list[Tensor]) -> Tensor:
-        """[B, N, S, 8] or [T, N, 8]. Unless `softmax_layout` is TND, the latter holds each sequence as [N, S, 8]."""
+    def pack_statistic(self, parts: Sequence[Tensor]) -> Tensor:
+        """[B, N, S] or [T, N]. Unless `softmax_layout` is TND, the latter holds each sequence as [N, S]."""
         if self.layout != "TND":
-            (statistic,) = parts
-        else:
-            rows = [part[0].T if self.softmax_layout else part.reshape(-1, self.head_num) for part in parts]
-            statistic = join(rows, 0, self.query.shape[0])
-        return statistic.unsqueeze(-1).expand(*statistic.shape, _LANES)
+            return parts[0]
+        rows = [part[0].T if self.softmax_layout else part.reshape(-1, self.head_num) for part in parts]
+        return join(rows, 0, self.query.shape[0])
 
     def unpack_statistic(self, name: str, statistic: Tensor, problems: list[Attention]) -> list[Tensor]:
         shape = self.query.shape[:2] if self.layout == "TND" else problems[0].query.shape[:3]
@@ -177,6 +176,13 @@ class Call:
         return [part.T[None] if self.softmax_layout else part.reshape(1, self.head_num, len(part)) for part in parts]
 
 
+@fused_op(namespace="foothill")
+def softmax_statistics(lse: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest score and its sum of exp(score - largest), as the card lays them out."""
+    total = torch.where(largest == -torch.inf, 0.0, torch.exp(lse - largest))
+    return largest[..., None].expand(*lse.shape, _LANES), total[..., None].expand(*lse.shape, _LANES)
+
+
 def _score_count(problem: Attention) -> int:
     return problem.query.shape[0] * problem.query.shape[1] * problem.query.shape[2] * problem.key.shape[2]
 
@@ -186,10 +192,11 @@ def _forward(call: Call, dropout_mask: Tensor | None, seed: int, offset: int) ->
     source = dropout_mask if dropout_mask is not None or seed == 0 else (seed, offset)
     if source is None and call.keep_prob < 1 and has_values(call.query):  # a graph must draw anew at each replay
         source = seed, offset = dropout.next_seed(call.query.device)
-    results = [attend(problem) for problem in call.with_dropout(problems, source)]
-    statistics = [softmax_statistics(problem, result.lse) for problem, result in zip(problems, results, strict=True)]
-    out = join([result.out for result in results], 2, call.query.shape[call.layout.replace("T", "S").index("S")])
-    largest, total = (call.pack_statistic(list(parts)) for parts in zip(*statistics, strict=True))
+    outs, lses, maxima = zip(*(attend(part, call.layout) for part in call.with_dropout(problems, source)), strict=True)
+    out = join(outs, 2, call.query.shape[call.layout.replace("T", "S").index("S")])
+    largest, total = torch.ops.foothill.softmax_statistics.default(
+        call.pack_statistic(lses), call.pack_statistic(maxima)
+    )
     count = sum(map(_score_count, problems))
     return from_bnsd(out, call.layout), largest, total, call.query.new_empty(0), seed, offset, count
 

@@ -5,13 +5,12 @@ It trusts the statistics and the output that it is given, since ring attention p
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foothill.fused.attention.core import Attention, grouped_product, kernel_mask, same_head_size, scores
+from foothill.fused.attention.core import Attention, grouped_product, kernel_arguments, scores
 from foothill.fused.attention.layouts import from_bnsd, join, to_bnsd
 from foothill.fused.attention.masks import UNLIMITED
 from foothill.fused.attention.training import Call, check_pse_type, host_ends
@@ -26,16 +25,12 @@ def _sequence_grads(problem: Attention, dy: Tensor, out: Tensor, lse: Tensor) ->
     if dy.numel() == 0 or problem.key.shape[2] == 0:
         return [torch.zeros_like(tensor) for tensor in inputs], problem.bias
     if problem.bias is None and problem.dropout is None:
-        bias, causal, _ = kernel_mask(problem)
-        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *same_head_size(dy, *inputs, out), lse.contiguous(), 0.0, causal, attn_mask=bias, scale=problem.scale
-        )
-        return [grad[..., : tensor.shape[3]] for grad, tensor in zip(grads, inputs, strict=True)], None
+        return list(torch.ops.foothill.flash_attention_backward(out, lse, dy, *kernel_arguments(problem))), None
 
     def summed_over_group(left: Tensor, right: Tensor) -> Tensor:
         return grouped_product(left.mT, right).unflatten(1, (problem.key.shape[1], -1)).sum(2)
 
-    weights = torch.exp(scores(problem, problem.hidden) - lse[..., None])
+    weights = torch.exp(scores(problem) - lse[..., None])
     keep = 1.0 if problem.dropout is None else problem.dropout
     mean = (dy.float() * out.float()).sum(-1, keepdim=True)
     d_scores = weights * (grouped_product(dy, problem.value.mT) * keep - mean)
@@ -65,7 +60,7 @@ def _backward(
     for problem, row_max, row_sum in zip(problems, maxima, sums, strict=True):
         rows = slice(start, start := start + problem.query.shape[2])
         lse = torch.where(row_sum > 0, row_max + row_sum.log(), 0.0)
-        parts, d_bias = _sequence_grads(replace(problem, sink=None), dy[:, :, rows], out[:, :, rows], lse)
+        parts, d_bias = _sequence_grads(problem, dy[:, :, rows], out[:, :, rows], lse)
         grads.append(parts)
         if call.pse is not None and d_bias is not None:
             d_pse = (d_bias.sum_to_size(call.pse.shape) * (call.scale if call.pse_type == 1 else 1.0)).to(dy.dtype)
