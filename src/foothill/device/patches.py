@@ -1,5 +1,6 @@
 """The changes to torch that no registration hook allows, each with its reason."""
 
+import warnings
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch.utils.dlpack import DLDeviceType
 from foothill.runtime.storage import is_tiled
 
 _stock_dlpack_device = torch.Tensor.__dlpack_device__
+_stock_compile = torch._TorchCompileInductorWrapper.__call__
 
 
 def install() -> None:
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
+    torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign]
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
@@ -35,3 +38,17 @@ def _dlpack_device(tensor: torch.Tensor) -> Any:
     if is_tiled(tensor):
         raise BufferError("DLPack cannot describe a private format: cast the tensor to a base format first")
     return DLDeviceType.kDLExtDev, tensor.device.index
+
+
+def _compile_by_device(inductor: Any, module: torch.fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
+    """`torch.compile`'s default backend has no code generator for npu, so ours takes the graphs that use one."""
+    values = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    uses_npu = any(isinstance(value, torch.Tensor) and value.device.type == "npu" for value in values)
+    if not uses_npu or type(inductor) is not torch._TorchCompileInductorWrapper:
+        return _stock_compile(inductor, module, inputs, **kwargs)
+    from foothill.graph.backend import compile_graph
+    from foothill.graph.options import Options
+
+    if unused := sorted(inductor.config.keys() - {"triton.cudagraphs"}):  # every graph here is replayed
+        warnings.warn(f"Inductor's options have no effect on an npu graph: {', '.join(unused)}", stacklevel=2)
+    return compile_graph(module, inputs, Options())

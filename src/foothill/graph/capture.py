@@ -10,7 +10,6 @@ from torch import fx
 
 from foothill.graph import log
 from foothill.graph.composition import inlined_compositions
-from foothill.graph.decompose import borrowed
 from foothill.graph.lower import lower_trace
 from foothill.graph.options import Options
 from foothill.graph.shapes import Untraceable
@@ -39,7 +38,7 @@ def trace_graph(module: fx.GraphModule, args: Sequence[Any], device: torch.devic
             grad_modes.append(torch.is_grad_enabled())
         return result
 
-    inlined = inlined_compositions() | borrowed() if options.fuse else {}
+    inlined = inlined_compositions() if options.fuse else {}
     inlined = {op: function for op, function in inlined.items() if op._schema.name not in options.unfused}
     trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked=True)
     trace.leaves_grad_mode = grad_modes[1] if grad_modes[1] != grad_modes[0] else None

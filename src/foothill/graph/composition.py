@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from foothill.graph.decompose import borrowed
 from foothill.graph.lower import lower_trace
 from foothill.graph.options import Options
 from foothill.graph.shapes import Layout, Untraceable
@@ -16,8 +17,9 @@ from foothill.runtime.tape import TapeBuilder, View
 
 
 def inlined_compositions() -> dict[OpOverload, Callable[..., Any]]:
+    """The operators that a fusing trace replaces by their functions."""
     lowerings = load_lowerings()
-    return {op: function for op, function in COMPOSITIONS.items() if op not in lowerings}
+    return borrowed() | {op: function for op, function in COMPOSITIONS.items() if op not in lowerings}
 
 
 def lower_composition(

@@ -28,7 +28,7 @@ def decomposes(*operators: OpOverload) -> Callable[[_Function], _Function]:
 
 @functools.cache
 def borrowed() -> dict[OpOverload, Callable[..., Any]]:
-    """torch's own decompositions, over tensors, of the operators that training adds."""
+    """torch's own decompositions, over tensors, of RMSNorm and of the operators that training adds."""
     from torch._decomp import decomposition_table
 
     packets = (
@@ -38,4 +38,5 @@ def borrowed() -> dict[OpOverload, Callable[..., Any]]:
         *(aten.native_layer_norm_backward, aten.native_group_norm_backward, aten.native_batch_norm_backward),
         *(aten.native_dropout_backward, aten.mse_loss, aten.mse_loss_backward, aten.glu),
     )
-    return {packet.default: decomposition_table[packet.default] for packet in packets}
+    rms_norm = functools.partial(aten.rms_norm.default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    return {aten.rms_norm.default: rms_norm} | {op.default: decomposition_table[op.default] for op in packets}

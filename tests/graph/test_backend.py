@@ -1,0 +1,228 @@
+"""Whatever graph Dynamo gives, through torch.compile."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_npu
+from mindiesd.compilation import CompilationConfig, MindieSDBackend
+from torch import nn
+
+from foothill.graph import backend, capture, trace
+from foothill.runtime.tape import AtenCall, Derive, KernelCall
+
+
+def compiled(function, **settings):
+    return torch.compile(function, backend=MindieSDBackend(), **{"fullgraph": True} | settings)
+
+
+def names(tape):
+    steps = [step for step in tape.steps if not isinstance(step, Derive)]
+    return [step.name if isinstance(step, KernelCall) else str(step.op) for step in steps]
+
+
+def assert_close(got, want, tolerance=1e-5):
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, check_device=False, check_dtype=False)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(8, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)
+        self.group_norm, self.layer_norm = nn.GroupNorm(4, 16), nn.LayerNorm(16)
+        self.project = nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.first(x)
+        x = x + self.second(F.silu(self.group_norm(x)))
+        return F.gelu(self.project(self.layer_norm(x.flatten(2).transpose(1, 2))))
+
+
+@pytest.mark.parametrize("device", ["npu", "cpu"])
+def test_multiply_add_is_one_kernel(device, tapes):
+    x, y = torch.randn(2, 7, 33).to(device)
+    result = compiled(lambda x, y: x * 1.5 + y)(x, y)
+    assert_close(result, x.cpu().double() * 1.5 + y.cpu().double())
+    assert result.device == x.device
+    assert list(map(names, tapes)) == [["fused"]]
+
+
+def test_the_default_backend_serves_npu_tensors(tapes):
+    x = torch.randn(5, 8)
+    assert_close(torch.compile(lambda x: x.sin() + 1)(x.npu()), x.double().sin() + 1)
+    assert list(map(names, tapes)) == [["fused"]]
+
+
+@torch.no_grad()
+def test_a_model_keeps_one_layout_and_takes_epilogues(tapes):
+    model, x = Block(), torch.randn(2, 8, 12, 12)
+    assert_close(compiled(copy.deepcopy(model).npu())(x.npu()), model.double()(x.double()))
+    (tape,) = tapes
+    assert not any(isinstance(step, AtenCall) for step in tape.steps)
+    assert names(tape)[-1] != "fused", "GELU belongs in the last product"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_aclgraph_only_gives_the_bits_of_eager(dtype, tapes, monkeypatch):
+    monkeypatch.setattr(CompilationConfig, "aclgraph_only", True)
+    model, x = Block().to("npu", dtype), torch.randn(2, 8, 32, 32).to("npu", dtype)
+
+    def function(x):
+        y = model(x) * 1.7 + 0.3
+        return torch.ops.npu.npu_rms_norm(y, model.project.bias)[0].softmax(-1)
+
+    assert torch.equal(compiled(function)(x), function(x))
+    assert len(tapes) == 1
+
+
+def test_training_matches_float64(tapes):
+    model, x = nn.Sequential(nn.BatchNorm2d(8), Block()), torch.randn(2, 8, 6, 6)
+    on_npu, wide = copy.deepcopy(model).npu(), model.double()
+    compiled(on_npu)(x.npu()).square().mean().backward()
+    wide(x.double()).square().mean().backward()
+    assert_close([p.grad for p in on_npu.parameters()], [p.grad for p in wide.parameters()])
+    assert_close(list(on_npu.buffers()), list(wide.buffers()))
+    assert len(tapes) == 2 and all("fused" in names(tape) for tape in tapes)
+
+
+def test_a_new_size_compiles_no_kernel(tapes):
+    function = compiled(lambda x: (F.layer_norm(x, [48]) + x.shape[0], x.shape[0] * 2), dynamic=True)
+    for rows in (9, 10, 300):
+        x = torch.randn(rows, 48)
+        assert_close(function(x.npu()), (F.layer_norm(x.double(), [48]) + rows, rows * 2))
+    assert len(tapes) == 3
+    assert len({step.entry for tape in tapes for step in tape.steps}) == 1
+
+
+def test_a_new_size_captures_only_the_part_that_it_changes(tapes):
+    def function(x, past):
+        for _ in range(45):
+            x = (x * 0.5 + 0.1).tanh() * 1.1 - 0.2
+            x = x + past.mean(0)
+        return x
+
+    x, run = torch.randn(8), compiled(function)
+    for length in (3, 4, 5):
+        past = torch.randn(length, 8)
+        torch._dynamo.mark_dynamic(on_npu := past.npu(), 0)
+        tapes.clear()
+        assert_close(run(x.npu(), on_npu), function(x.double(), past.double()))
+    assert [len(tape.steps) for tape in tapes] == [1]
+
+
+def test_random_operators_draw_what_eager_draws(tapes):
+    def function(x):
+        torch.rand_like(x)
+        return F.dropout(x, 0.5) + torch.randn(x.shape, device=x.device) + torch.rand(x.shape).to(x.device)
+
+    x, run = torch.ones(100, device="npu"), compiled(function)
+    torch.manual_seed(1)
+    results = [run(x), run(x)]
+    torch.manual_seed(1)
+    assert_close(results, [function(x), function(x)])
+    assert tapes
+
+
+def test_outputs_have_the_devices_strides_and_aliases_of_eager(tapes):
+    def function(x, scale):
+        y = x.T * scale
+        return y, y[1:], x[2], y.cpu(), torch.tensor([1.0, 2.0], device=x.device)
+
+    inputs = torch.randn(6, 5, device="npu")[1:], torch.tensor(2.0)
+    run = compiled(function)
+    results, expected = run(*inputs), function(*inputs)
+    torch.testing.assert_close(results, expected, check_stride=True)
+    assert results[1].data_ptr() == results[0][1:].data_ptr() and results[2].data_ptr() == expected[2].data_ptr()
+    results[-1].zero_()
+    assert run(*inputs)[-1].tolist() == [1.0, 2.0]
+    assert len(tapes) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast(mode, tapes):
+    def function(x, weight):
+        with torch.autocast("npu", torch.bfloat16):
+            return F.linear(x, weight).relu()
+
+    with mode():
+        inputs = torch.randn(20, 32, device="npu"), nn.Parameter(torch.randn(16, 32, device="npu"))
+        torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
+    assert len(tapes) == 1 and not torch.is_autocast_enabled("npu")
+
+
+def test_what_needs_values_runs_between_tapes(tapes):
+    def function(x):
+        with torch.autocast("npu", torch.bfloat16):
+            chosen = (x * 2)[x > 0]
+            y = chosen * x.sum().item()
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (y,)) + 1
+
+    run = compiled(function)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        for x in torch.tensor([[1.0, -2.0, 3.0], [0.5, -2.0, -3.0]]):
+            branch = torch.sin if x.sum() > 0 else torch.cos
+            assert_close(run(x.npu()), branch((x.double() * 2)[x > 0] * x.sum().item()) + 1)
+    assert any("fused" in names(tape) for tape in tapes)
+    assert not torch.is_autocast_enabled("npu") and torch.is_grad_enabled()
+
+
+def test_a_graph_break_inside_no_grad(tapes):
+    def function(x, weight):
+        y = x + 1
+        with torch.no_grad():
+            y = y * 2
+            torch._dynamo.graph_break()
+            return y * weight
+
+    run = compiled(function, fullgraph=False)
+    for _ in range(2):
+        result = run(torch.ones(3, device="npu"), torch.ones(3, device="npu", requires_grad=True))
+        assert result.tolist() == [4.0] * 3 and not result.requires_grad and torch.is_grad_enabled()
+
+
+def test_function_transforms_and_checkpoints(tapes):
+    x = torch.randn(4, 3)
+    assert_close(compiled(torch.vmap(torch.func.grad(lambda row: row.sin().sum())))(x.npu()), x.double().cos())
+    leaf = x.npu().requires_grad_()
+    compiled(lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False))(leaf).sum().backward()
+    assert_close(leaf.grad, x.double().cos())
+    assert len(tapes) == 3
+
+
+def test_a_private_format_gives_the_same_values(tapes):
+    x = torch.randn(20, 40)
+    assert_close(compiled(lambda x: x * 2)(torch_npu.npu_format_cast(x.npu(), 29)), x * 2)
+
+
+def test_a_switch_keeps_its_operator_out_of_fusion(tapes, monkeypatch, tmp_path):
+    monkeypatch.setattr(CompilationConfig.fusion_patterns, "enable_fast_gelu", False)
+    monkeypatch.setattr(CompilationConfig, "graph_log_url", str(tmp_path))
+    compiled(lambda x: F.gelu(x + 1))(torch.randn(4, device="npu"))
+    assert names(tapes[0]) == ["fused", "aten.gelu.default"]
+    assert "call aten.gelu.default" in next(tmp_path.iterdir()).read_text()
+    with pytest.raises(RuntimeError, match="class attributes"):
+        CompilationConfig()
+
+
+def test_checks_see_the_users_operators_alone(tapes, monkeypatch):
+    seen = []
+    monkeypatch.setattr(trace, "CHECKS", [lambda op, args, kwargs: seen.append((str(op), args[0].device.type))])
+    compiled(lambda x: torch.ops.npu.npu_fast_gelu(x).exp())(torch.randn(4, device="npu"))
+    assert seen == [("npu.npu_fast_gelu.default", "npu"), ("aten.exp.default", "npu")]
+
+
+def test_a_trace_is_read_back_from_disk(tapes, monkeypatch):
+    def function(x):
+        for _ in range(30):
+            x = x.clone(memory_format=torch.contiguous_format) + torch.tensor([1.0, 2.0], device=x.device)
+        return x
+
+    x = torch.zeros(2, device="npu")
+    compiled(function)(x)
+    torch._dynamo.reset()
+    monkeypatch.setattr(backend, "trace_graph", lambda *_: pytest.fail("traced again"))
+    assert compiled(function)(x).tolist() == [30.0, 60.0]
+    monkeypatch.setattr(backend, "trace_graph", capture.trace_graph)
+    assert compiled(function)(x.half()).tolist() == [30.0, 60.0]

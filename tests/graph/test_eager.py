@@ -1,0 +1,57 @@
+"""The fused kernels that serve single calls on the device."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+CALLS = {
+    "layer_norm": lambda x, w: F.layer_norm(x, [33], w, w),
+    "rms_norm": lambda x, w: F.rms_norm(x, [33], w, 1e-6),
+    "group_norm": lambda x, w: F.group_norm(x, 4, w[:16], w[16:32]),
+    "channels_last": lambda x, w: F.group_norm(x.contiguous(memory_format=torch.channels_last), 4),
+    "softmax": lambda x, w: x.softmax(1),
+    "gelu": lambda x, w: F.gelu(x.transpose(1, 2)),
+    "add": lambda x, w: torch.add(x, w, alpha=2),
+    "mean": lambda x, w: x.mean((0, -1)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_large_call_runs_a_fused_kernel(name):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 16, 17, 33).bfloat16(), torch.randn(33).bfloat16()
+    with torch.profiler.profile() as profile:
+        result = CALLS[name](*(tensor.npu() for tensor in inputs))
+    assert "fused" in {event.name for event in profile.events()}
+    assert result.stride() == CALLS[name](*inputs).stride()
+    torch.testing.assert_close(result.cpu(), CALLS[name](*(tensor.double() for tensor in inputs)).bfloat16())
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+def test_the_statistics_serve_the_gradient(name):
+    x, weight = torch.randn(3, 16, 17, 33), torch.randn(33)
+    ours, wide = x.npu().requires_grad_(), x.double().requires_grad_()
+    CALLS[name](ours, weight.npu()).sin().sum().backward()
+    CALLS[name](wide, weight.double()).sin().sum().backward()
+    torch.testing.assert_close(ours.grad.cpu(), wide.grad.float(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x + x[0, :7],
+        lambda x: x.softmax(2),
+        lambda x: x.sum((0, -2)),
+        lambda x: F.gelu(x, approximate="cubic"),
+        lambda x: F.layer_norm(x, [7]),
+        lambda x: F.layer_norm(x, [200], x[0, :7]),
+        lambda x: F.rms_norm(x, [7]),
+    ],
+)
+def test_torch_words_the_errors(call):
+    x = torch.ones(200, 200, dtype=torch.bfloat16)
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as expected:
+        call(x)
+    with pytest.raises(expected.type) as raised:
+        call(x.npu())
+    assert str(raised.value) == str(expected.value)

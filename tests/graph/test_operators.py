@@ -1,0 +1,160 @@
+"""Each fusible operator against float64, with no call left to torch."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+aten = torch.ops.aten
+SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, -3.0, 30.0, -30.0, 1e-20]
+
+POINTWISE = {
+    "arithmetic": lambda x, y: (torch.add(x, y, alpha=2) - 0.5, torch.rsub(x, y, alpha=3), x / y, 2 / x, -x.abs()),
+    "extremes": lambda x, y: (x.maximum(y), x.minimum(y), x.clamp(-1, 2), x.clamp(min=y), x.clamp_max(0.5)),
+    "rectifiers": lambda x, y: (x.relu(), F.leaky_relu(x, 0.1), F.hardtanh(x), F.threshold(x, 0.5, 7), F.elu(x)),
+    "gates": lambda x, y: (x.sigmoid(), F.silu(x), F.softplus(x), F.hardsigmoid(x), F.hardswish(x), F.mish(x)),
+    "gelu": lambda x, y: (F.gelu(x.clamp_max(99)), F.gelu(x, approximate="tanh")),
+    "logarithms": lambda x, y: (x.exp(), x.expm1(), x.log(), x.log2(), x.log10(), x.log1p()),
+    "others": lambda x, y: (x.tanh(), x.erf(), x.sin(), x.cos(), x.sqrt(), x.rsqrt()),
+    "powers": lambda x, y: (x**2, x**3, x**4, x**0.5, x**-1),
+    "steps": lambda x, y: (x.floor() + x.ceil(), x.trunc() * x.round(), x.sign(), x.copysign(y)),
+    "ternary": lambda x, y: (x.addcmul(y, y, value=2), x.addcdiv(y, x, value=3), x.tanh().lerp(y.tanh(), 0.75)),
+    "masks": lambda x, y: ((x < y) | (x >= 1), (x == y) ^ ~(x != 0.5), x.isnan() & (y > 0), x.isinf().logical_or(y)),
+    "choices": lambda x, y: (x.where(x <= y, y), x.masked_fill(y > 0, -math.inf), x.nan_to_num(1.0, 2.0, 3.0)),
+}
+REDUCTIONS = {
+    "sums": lambda x, w: (x.sum(), x.sum((0, 2)), x.mean(1, keepdim=True), x.tanh().prod(0)),
+    "extremes": lambda x, w: (x.amax((1, 2)), x.min(), (x > 2).any(1), (x > -2).all(-1), (x > 0).sum(-1)),
+    "moments": lambda x, w: (*torch.var_mean(x + 100, -1), x.std((0, 1), correction=0), x.norm(dim=2), x.norm(1)),
+    "softmax": lambda x, w: (x.softmax(-1), x.softmax(1), x.log_softmax(2), x.logsumexp(0)),
+    "norms": lambda x, w: (
+        F.layer_norm(x, [37], w, w),
+        F.rms_norm(x, [37], w, 1e-6),
+        F.group_norm(x, 2, w[:6], w[6:12]),
+    ),
+    "batch norm": lambda x, w: F.batch_norm(x, w[:6], w[6:12].abs(), w[12:18], w[18:24]),
+    "pooling": lambda x, w: F.adaptive_avg_pool2d(x[None, ..., 1:], (3, 4)),
+}
+MOVEMENT = {
+    "joins": lambda x, w: (torch.cat([x, x[:, :2] + 1, w[:0]], 1), torch.stack([x, -x], -1), x.roll((1, -5), (0, 2))),
+    "padding": lambda x, w: (F.pad(x, (2, -3, 0, 1), value=4), x.slice_scatter(x[:, :2], 1, -3, -1)),
+    "repeats": lambda x, w: (w.repeat(2, 3), x.flip(0, 2), F.interpolate(x[None], scale_factor=2) + 1),
+    "triangles": lambda x, w: (x.tril(3), x.triu(-1)),
+    "fills": lambda x, w: (torch.full_like(x, 2.5), x.new_zeros(3), torch.arange(1, 75, 2, device=x.device) * w),
+}
+
+
+def assert_matches_float64(results, function, inputs, tolerance):
+    expected = function(*(tensor.double() for tensor in inputs))
+    eager = function(*inputs)
+    wrap = (lambda value: [value]) if isinstance(eager, torch.Tensor) else list
+    for got, want, own in zip(results, wrap(expected), wrap(eager), strict=True):
+        assert got.dtype == own.dtype
+        torch.testing.assert_close(got, want.to(got.dtype), rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+def test_pointwise_operators_on_special_values(name, fuse):
+    torch.manual_seed(0)
+    x, y = torch.cat([torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2), torch.randn(100, 2) * 2]).T.contiguous()
+    results, steps = fuse(POINTWISE[name], x, y)
+    assert set(steps) == {"fused"}
+    assert_matches_float64(results, POINTWISE[name], (x, y), 2e-6)
+
+
+@pytest.mark.parametrize("name", [*REDUCTIONS, *MOVEMENT])
+def test_reductions_and_movement(name, fuse):
+    function = (REDUCTIONS | MOVEMENT)[name]
+    torch.manual_seed(0)
+    inputs = torch.randn(5, 6, 37), torch.randn(37)
+    results, steps = fuse(function, *inputs)
+    assert not any(step.startswith("aten") for step in steps)
+    assert_matches_float64(results, function, inputs, 1e-5)
+
+
+def test_integers_wrap_and_floor_as_in_torch(fuse):
+    def function(x, small):
+        return x // 7 + x % 5, (x * x) ^ ~x, small * 3 + 100, (x / 2).long(), x > 2.5, x.sum()
+
+    inputs = torch.arange(-20, 21), torch.arange(41, dtype=torch.int8) * 3
+    results, steps = fuse(function, *inputs)
+    assert set(steps) == {"fused"}
+    torch.testing.assert_close(list(results), list(function(*inputs)), rtol=0, atol=0)
+
+
+def test_an_integer_division_by_zero_still_raises(fuse):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fuse(lambda x: (x + 1) // x, torch.arange(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_round_once_unless_cast(dtype, fuse):
+    x, y = torch.randn(2, 1000).to(dtype)
+    (once, cast), _ = fuse(lambda x, y: (x * 1.5 + y, (x.float() * 1.7).to(dtype).float()), x, y)
+    assert torch.equal(once, (x.float() * 1.5 + y.float()).to(dtype))
+    assert torch.equal(cast, (x.float() * 1.7).to(dtype).float())
+
+
+def test_a_maximum_equals_one_of_its_unrounded_elements(fuse):
+    def function(x):
+        scaled = x * 1.7
+        return (scaled == (top := scaled.amax(-1, keepdim=True))).any(-1), top
+
+    (found, _), _ = fuse(function, torch.randn(50, 30).bfloat16())
+    assert found.all()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1_000_003,), 0), ((100_003, 20), 0), ((3, 70_001), 1)])
+def test_long_sums_stay_accurate(shape, axis, fuse):
+    x = torch.rand(shape) + 1
+    (total,), _ = fuse(lambda x: x.sum(axis), x)
+    torch.testing.assert_close(total.double(), x.double().sum(axis), rtol=1e-6, atol=0)
+
+
+def test_fully_masked_rows(fuse):
+    x = torch.randn(4, 40)
+    x[1], x[2, 3] = -math.inf, math.nan
+
+    def function(x):
+        return x.softmax(-1), aten._safe_softmax(x, -1), x.logsumexp(-1)
+
+    torch.testing.assert_close(list(fuse(function, x)[0]), list(function(x)), equal_nan=True)
+
+
+def rotary(x, cos, sin):
+    real, imaginary = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return x * cos + torch.stack([-imaginary, real], -1).flatten(-2) * sin
+
+
+def rotated_halves(x, cos, sin):
+    x = F.rms_norm(x, [64])
+    return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a, b: x * 1.5 + a,
+        lambda x, a, b: F.layer_norm(x + a, [64]) * (1 + a) + b,
+        lambda x, a, b: (x * 0.125 + a).softmax(-1),
+        lambda x, a, b: F.silu(F.group_norm(x, 4)),
+        rotary,
+        rotated_halves,
+    ],
+)
+def test_a_chain_is_one_kernel(function, fuse):
+    inputs = torch.randn(6, 40, 64), torch.randn(40, 64), torch.randn(64)
+    results, steps = fuse(function, *inputs)
+    assert steps == ["fused"]
+    assert_matches_float64(results, function, inputs, 1e-5)
+
+
+def test_empty_tensors_and_reinterpreted_bytes(fuse):
+    def function(x, empty):
+        doubled = x.T * 2
+        pairs = torch.view_as_complex(x + 1)
+        return empty.sum(0) + 1, empty * 2, doubled.T.view(torch.int32) & 0xFF, torch.view_as_real(pairs * pairs) - x
+
+    inputs = torch.randn(9, 2), torch.randn(0, 3)
+    torch.testing.assert_close(list(fuse(function, *inputs)[0]), list(function(*inputs)))
