@@ -61,6 +61,13 @@ class Local(Buffer):
 
 
 @dataclass(eq=False)
+class Temporary(Buffer):
+    """Uninitialised memory that all tasks share. Only whole programs have these: see `kernel.partition`."""
+
+    size: int
+
+
+@dataclass(eq=False)
 class Window(Node):
     """A strided part of a buffer, in elements."""
 
@@ -133,6 +140,7 @@ class Dot(Value):
     left: Value
     right: Value
     start: Value | None
+    excess: int = 0  # added to each element of `right` first, by a target whose instruction takes it unsigned
 
 
 @dataclass(eq=False)

@@ -39,11 +39,11 @@ class Rewriter:
         return self.block(item) if isinstance(item, list) else item
 
 
+def filtered(block: list[ir.Node], is_kept: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    kept = filter(is_kept, block)
+    return [dataclasses.replace(n, body=filtered(n.body, is_kept)) if isinstance(n, ir.Compound) else n for n in kept]
+
+
 def remove_unused(function: ir.Function) -> ir.Function:
     used = ir.reachable([node for node in ir.walk(function.body) if not isinstance(node, ir.Value)])
-
-    def keep(block: list[ir.Node]) -> list[ir.Node]:
-        kept = [node for node in block if node in used]
-        return [dataclasses.replace(n, body=keep(n.body)) if isinstance(n, ir.Compound) else n for n in kept]
-
-    return dataclasses.replace(function, body=keep(function.body))
+    return dataclasses.replace(function, body=filtered(function.body, used.__contains__))

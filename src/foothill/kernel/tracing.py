@@ -17,20 +17,25 @@ _Node = TypeVar("_Node", bound=ir.Node)
 _COMPILER_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
+def caller(front_end: tuple[str, ...] = ()) -> ir.Source | None:
+    """The innermost running line that is neither the compiler's nor under one of the `front_end` paths."""
+    hidden = _COMPILER_FILES + front_end
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(hidden):
+        frame = frame.f_back
+    return ir.Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, front_end: tuple[str, ...] = ()) -> None:
+        self._front_end = front_end
         self.blocks: list[list[ir.Node]] = [[]]
         self.source: ir.Source | None = None
         self.serial_numbers = itertools.count()
         self._scalars: dict[Hashable, ir.Value] = {}
 
     def position(self) -> ir.Source | None:
-        if self.source:
-            return self.source
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_filename.startswith(_COMPILER_FILES):
-            frame = frame.f_back
-        return ir.Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
+        return self.source or caller(self._front_end)
 
     def add(self, node: _Node) -> _Node:
         node.source = self.position()
@@ -65,6 +70,10 @@ class Trace:
 _current: ContextVar[Trace] = ContextVar("kernel trace")
 
 
+def active() -> Trace | None:
+    return _current.get(None)
+
+
 def current() -> Trace:
     trace = _current.get(None)
     if trace is None:
@@ -73,9 +82,9 @@ def current() -> Trace:
 
 
 @contextlib.contextmanager
-def record() -> Iterator[list[ir.Node]]:
-    """Collect the nodes that tile operations make."""
-    trace = Trace()
+def record(front_end: tuple[str, ...] = ()) -> Iterator[list[ir.Node]]:
+    """Collect the nodes that tile operations make. No node is credited to a line under the `front_end` paths."""
+    trace = Trace(front_end)
     token = _current.set(trace)
     try:
         yield trace.blocks[0]

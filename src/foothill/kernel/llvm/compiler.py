@@ -59,10 +59,13 @@ class CompiledKernel:
         return KernelCall(self.name, entry, (*words, *offsets[:-1]), written, tasks, chunk, offsets[-1])
 
 
-def lower(function: ir.Function, processor: Processor) -> ir.Function:
+def passes(processor: Processor) -> tuple[Pass, ...]:
     prepare = functools.update_wrapper(functools.partial(prepare_dots, processor=processor), prepare_dots)
-    passes: tuple[Pass, ...] = (remove_unused, materialize, prepare, merge_sweeps)
-    for run in passes:
+    return remove_unused, materialize, prepare, merge_sweeps
+
+
+def lower(function: ir.Function, processor: Processor) -> ir.Function:
+    for run in passes(processor):
         function = run(function)
         verify(function)
         if "passes" in _debug_stages():

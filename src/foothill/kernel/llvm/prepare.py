@@ -123,4 +123,4 @@ class _Preparer(Rewriter):
             corrected = local(dot.dtype, Tile(dot).shape)
             corrected.store(-excess if start is None else Tile(start) - excess)
             start = corrected.load().value
-        return dataclasses.replace(dot, left=left, right=right, start=start)
+        return dataclasses.replace(dot, left=left, right=right, start=start, excess=product.right_excess)
