@@ -15,8 +15,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True)
     info = commands.add_parser("info", help="show the chip, the processor, the cache and why foothill is on or off")
     info.set_defaults(run=_info)
+    commands.add_parser(
+        "demo", help="run a diffusion transformer block on the device, check it and time it beside the CPU"
+    ).set_defaults(run=_demo)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    if reason := activation.why_hidden():
+        raise SystemExit(f"foothill is off: {reason}")
+    from foothill import demo
+
+    return 0 if demo.run() else 1
 
 
 def _info(arguments: argparse.Namespace) -> int:

@@ -19,6 +19,20 @@ class Bounds:
         """The most that a size can be: infinite if it depends on data and nothing limits it."""
         return max(self.range(dim)[1], 0)
 
+    def local_size(self, buffer: ir.Local, function: ir.Function) -> int:
+        if not math.isfinite(size := self.upper(buffer.size)):
+            raise ir.KernelError(f"kernel {function.name} keeps a tile whose size depends on data; cap it with minimum")
+        return int(size)
+
+    def task_count(self, function: ir.Function) -> int:
+        tasks = ir.task_loop(function)
+        counts = [self.range(index.count) for index in tasks.indices] if tasks else []
+        if any(low != high for low, high in counts):
+            raise ir.KernelError(
+                f"the parallel loop of kernel {function.name} must count by arithmetic on its arguments"
+            )
+        return math.prod(max(int(count), 0) for count, _ in counts)
+
     def range(self, dim: ir.Dim) -> Range:
         if isinstance(dim, int):
             return dim, dim

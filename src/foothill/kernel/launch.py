@@ -10,6 +10,7 @@ import torch
 from foothill.kernel import ir, tracing
 from foothill.kernel.memory import Ref
 from foothill.kernel.pointwise import DTYPES
+from foothill.kernel.target import Compiled, compile_function, current_target
 from foothill.kernel.tiles import Size, Tile
 from foothill.kernel.verify import verify
 from foothill.runtime.tape import TapeBuilder, View
@@ -47,7 +48,7 @@ class Kernel:
 
     def launch(self, tape: TapeBuilder, *args: Any, **constants: Hashable) -> None:
         words: list[Word] = []
-        tape.steps.append(self._compiled(_describe(args, words), **constants).bind(words))
+        self._compiled(_describe(args, words), current_target(), **constants).launch(tape, words)
 
     def trace(self, *args: Any, **constants: Hashable) -> tuple[ir.Function, list[Word]]:
         """The IR that `launch` would compile, and the value of each of its parameters."""
@@ -62,10 +63,8 @@ class Kernel:
         verify(function)
         return function
 
-    def _compile(self, signature: Any, /, **constants: Hashable) -> Any:
-        from foothill.kernel.llvm.compiler import compile_function  # importing LLVM is slow, so wait for a kernel
-
-        return compile_function(self._trace(signature, constants))
+    def _compile(self, signature: Any, target: str, /, **constants: Hashable) -> Compiled:
+        return compile_function(self._trace(signature, constants), target)
 
 
 def kernel(function: Callable[..., None]) -> Kernel:

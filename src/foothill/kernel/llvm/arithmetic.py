@@ -1,8 +1,9 @@
 """Pointwise operations and casts as LLVM instructions, with torch's results for NaN, infinity and overflow."""
 
+import functools
+
 import torch
 
-from foothill.kernel import ir
 from foothill.kernel.llvm import elementary
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant, type_name
 from foothill.kernel.pointwise import HALF_TYPES
@@ -69,19 +70,10 @@ def join(asm: Assembly, parts: list[Reg]) -> Reg:
 
 
 def _elementary(asm: Assembly, op: str, x: Reg) -> Reg:
-    argument, formula = elementary.traced(op)
-    known: dict[ir.Value, Reg] = {argument: x}
-
-    def evaluate(value: ir.Value) -> Reg:
-        if isinstance(value, ir.Constant):
-            return constant(value.value, value.dtype)
-        if value not in known and isinstance(value, ir.Pointwise):
-            known[value] = compute(asm, value.op, value.dtype, *map(evaluate, value.operands))
-        return known[value]
-
+    approximation = elementary.evaluate(op, x, constant, functools.partial(compute, asm))
     if op not in elementary.LARGEST_ARGUMENT:
-        return evaluate(formula)
-    result = Cell(asm, evaluate(formula))
+        return approximation
+    result = Cell(asm, approximation)
     too_large = asm.binary("fcmp ogt", _float(asm, "abs", x), elementary.LARGEST_ARGUMENT[op])
     with asm.when(asm.any(too_large)):
         result.set(asm.select(too_large, _from_libm(asm, op, x), result.get()))

@@ -6,11 +6,14 @@ Each is within 4 units in the last place. The coefficients, lowest power first, 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from foothill.kernel import ir, tracing
 from foothill.kernel.tiles import Operand, Tile, apply, as_tile, where
+
+_Code = TypeVar("_Code")
 
 _EXP_TAIL = (0.500000006, 0.166665427, 0.0416662811, 0.00836663138, 0.00139465306)  # (e^r - 1 - r) / r², |r| < 0.35
 _EXP2 = (1.0, 0.693146978, 0.240222421, 0.055507336, 0.00967151135, 0.00132647665)  # 2^r, |r| <= 0.5
@@ -23,7 +26,8 @@ _ERFC_RATE = (  # -log(erfc x) / x, 0 < x < 4
     *(1.12837921, 0.636616486, 0.102814532, -0.0193222029),
     *(0.000206599387, 0.00125095991, -0.000380666949, 4.06543302e-05),
 )
-_LN2 = (0.6931471824645996, -1.904654323148236e-09)  # as sums of float32 numbers
+# As sums of float32 numbers. The first part of log 2 is short, so that its multiples are exact.
+_LN2 = (0.693145751953125, 1.4286068203094173e-06)
 _PI = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 _ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, and leaves that number in the low bits
 
@@ -129,8 +133,23 @@ FUNCTIONS: dict[str, Callable[[Tile], Tile]] = {
 
 
 @functools.cache
-def traced(name: str) -> tuple[ir.Value, ir.Value]:
+def _traced(name: str) -> tuple[ir.Value, ir.Value]:
     """A scalar argument, and the function of it."""
     argument = ir.Argument(torch.float32, (), "x")
     with tracing.record():
         return argument, FUNCTIONS[name](Tile(argument)).value
+
+
+def evaluate(name: str, x: _Code, constant: Callable[..., _Code], compute: Callable[..., _Code]) -> _Code:
+    """A function of `x`, through a target's `constant(value, dtype)` and `compute(op, dtype, *operands)`."""
+    argument, formula = _traced(name)
+    known: dict[ir.Value, _Code] = {argument: x}
+
+    def code_for(value: ir.Value) -> _Code:
+        if isinstance(value, ir.Constant):
+            return constant(value.value, value.dtype)
+        if value not in known and isinstance(value, ir.Pointwise):
+            known[value] = compute(value.op, value.dtype, *map(code_for, value.operands))
+        return known[value]
+
+    return code_for(formula)

@@ -1,0 +1,1 @@
+"""The Triton target: kernels for a GPU, or for Triton's interpreter."""
