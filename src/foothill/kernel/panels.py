@@ -10,6 +10,7 @@ import torch
 from foothill.kernel import ir, tracing
 from foothill.kernel.control import ceil_div
 from foothill.kernel.memory import Ref, Span, local
+from foothill.kernel.target import current_target
 from foothill.kernel.tiles import Size, Tile
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class PanelFormat(NamedTuple):
 
 def panel_format(dtype: torch.dtype, processor: Processor | None = None) -> PanelFormat:
     """For a product of two matrices of `dtype`, on this machine unless `processor` is given."""
+    if processor is None and current_target() == "triton":
+        return PanelFormat(width=64, group=1, rows=16, left=dtype)  # plain strips: Triton lays out its own operands
     from foothill.kernel.llvm import processor as processors  # importing LLVM is slow, so wait for a kernel
     from foothill.kernel.llvm import products
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch._ops import OpOverload
 
+from foothill.kernel.target import current_target
 from foothill.runtime.tape import View
 
 # A lowering takes a TapeBuilder and then the operator's arguments, with a View for each tensor. It adds steps and
@@ -23,6 +24,9 @@ COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 # Lowerings with one result that also take the keywords `out` and `epilogue`, which only a fusing graph passes. `out` is
 # where the result goes: it has the result's shape, but any dense strides and any type.
 TAKES_EPILOGUE: set[OpOverload] = set()
+
+# These kernels are blocked for a CPU's caches. On a GPU, torch reaches cuBLAS, cuDNN and its flash attention instead.
+_LEFT_TO_LIBRARIES = ("foothill.ops.matmul", "foothill.ops.convolution", "foothill.ops.attention")
 
 
 class Epilogue(NamedTuple):
@@ -53,4 +57,10 @@ def load_lowerings() -> dict[OpOverload, Lowering]:
     package = importlib.import_module(__package__)
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
+    if current_target() == "triton":
+        for operator in [
+            op for op, lowering in LOWERINGS.items() if lowering.__module__.startswith(_LEFT_TO_LIBRARIES)
+        ]:
+            del LOWERINGS[operator]
+            TAKES_EPILOGUE.discard(operator)
     return LOWERINGS

@@ -20,9 +20,10 @@ from pypto.language.probes import Probe
 from foothill.kernel import ir, partition
 from foothill.kernel.printer import show
 from foothill.kernel.rewrite import filtered
+from foothill.kernel.target import compile_function, current_target
 from foothill.kernel.verify import verify
 from foothill.runtime.replay import Replay, Selector
-from foothill.runtime.tape import AtenCall, Tape, TapeBuilder, View
+from foothill.runtime.tape import AtenCall, Tape, TapeBuilder
 
 PROGRAMS_KEPT = 512
 Words = dict[ir.Node, Any]  # a view or a number for each parameter
@@ -150,13 +151,10 @@ def _is_plainly_apart(tensor: torch.Tensor) -> bool:
 
 
 def _compiled(kernel: ir.Function) -> Callable[[TapeBuilder, Words], None]:
-    from foothill.kernel.llvm.compiler import compile_function  # importing LLVM is slow, so wait for a kernel
-
-    compiled = compile_function(kernel)
+    compiled = compile_function(kernel, current_target())
 
     def add_to(tape: TapeBuilder, words: Words) -> None:
-        given: list[View | int | float] = [words[parameter] for parameter in kernel.parameters]
-        tape.steps.append(compiled.bind(given))
+        compiled.launch(tape, [words[parameter] for parameter in kernel.parameters])
 
     return add_to
 

@@ -184,9 +184,11 @@ class _Emitter:
             self.store(store.window, [row.index, column.index], total, self.mask((row, column)))
 
     def dot_operand(self, tile: ir.Value, point: Point) -> Term:
-        if len(tile.shape) != 2:
-            raise ir.KernelError("the Triton target takes no packed panels", tile.source)
-        loaded = self.load(window_of(tile), [position.index for position in point], self.mask(point))
+        indices = [position.index for position in point]
+        if len(tile.shape) == 3:  # panels
+            panel, within = (self.source.let(f"{indices[1]} {op} {tile.shape[2]}", torch.int64) for op in ("//", "%"))
+            indices = [panel, indices[0], within]
+        loaded = self.load(window_of(tile), indices, self.mask(point))
         return self.source.cast(loaded, torch.float32) if tile.dtype.is_floating_point else loaded
 
     def dim(self, dim: ir.Dim) -> Term:
@@ -213,6 +215,13 @@ class _Emitter:
             case ir.Gather():
                 indices = [self.value(index, point) for index in value.indices]
                 return self.load(value.window, indices, self.mask(point, value.mask))
+            case ir.Pack():
+                panel, row, within = point
+                column = self.source.let(f"{panel.index} * {value.shape[2]} + {within.index}", torch.int64)
+                inside = self.source.let(
+                    f"{self.mask(point)} & ({column} < {self.dim(value.operand.shape[1])})", torch.bool
+                )
+                return self.value(value.operand, (row, Position(column, inside)))
             case ir.Pointwise():
                 return compute(self.source, value.op, value.dtype, *(self.value(x, point) for x in value.operands))
         raise ir.KernelError(f"the Triton target cannot compute a {type(value).__name__}", value.source)
