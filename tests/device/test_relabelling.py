@@ -197,3 +197,12 @@ def test_an_impossible_allocation_raises_out_of_memory():
         torch.empty(1 << 60, dtype=torch.uint8, device="npu")
     with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
         torch.ones(1, device="npu").expand(1 << 40) + 1
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_casts_and_moves_end_on_the_device_that_they_name(shape):
+    x = torch.rand(shape)
+    for source in (x, x.npu(), torch_npu.npu_format_cast(x.npu(), 3)):
+        for device in (None, "cpu", "npu", "npu:0"):
+            moved = source.to(device=device, dtype=torch.half)
+            assert moved.device.type == (device or source.device.type)[:3] and torch.equal(moved.cpu(), x.half())

@@ -46,6 +46,7 @@ _STAY_COMPOSITE = {
     "aten::_unsafe_view",
     "aten::lift",
 }
+_CAST = torch.ops.aten._to_copy.default
 
 _checks: list[tuple[Check, Collection[OpOverload] | None]] = []
 _registered: set[str] = set()
@@ -70,6 +71,7 @@ def install(served_elsewhere: Collection[str]) -> None:
     _registered.update(names.difference(served_elsewhere))
     for name in _registered:
         native().register_backend(name)
+    _register(_CAST)
     for op in CUSTOM_OPERATORS:
         plans.register_custom(op)
 
@@ -154,6 +156,8 @@ def _describe(name: str) -> int:
         traits |= Trait.CUSTOM | Trait.MIXES_DEVICES
     if name in _composite:
         traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
+    if op is _CAST:
+        traits |= Trait.WHOLE_ON_ONE_DEVICE
     if op in LOWERINGS or (op in CUSTOM_OPERATORS and CUSTOM_OPERATORS[op].lowering):
         traits |= Trait.KEYED | Trait.KEYED_BY_VALUES
     if op in (copies.CLONE, copies.COPY):

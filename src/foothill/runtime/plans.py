@@ -26,9 +26,10 @@ class Trait(enum.IntFlag):
     KEYED_BY_VALUES = 32  # floats too
     KEYED_BY_PLACE = 64  # and, under the profiler, each tensor's offset and its storage's record
     CUSTOM = 128  # where it has no plan, Python runs it
+    WHOLE_ON_ONE_DEVICE = 256  # a composite is relabelled whole, unless it names another device
 
 
-WRITTEN_SHIFT = 8  # above its traits, an operator's description has a bit for each argument that it writes
+WRITTEN_SHIFT = 12  # above its traits, an operator's description has a bit for each argument that it writes
 
 
 class Route(enum.IntEnum):

@@ -9,7 +9,6 @@ from torch import Tensor
 from foothill.device import tiled
 from foothill.device.formats import NZ_BY_WIDTH, Format, default_format, format_named
 from foothill.device.records import record_of
-from foothill.fused.dtypes import dtype_of
 from foothill.runtime.glue import never_compiled
 
 __all__ = ["Format", "empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
@@ -40,6 +39,10 @@ def _is_real(operator: str, tensor: Tensor) -> bool:
 def _format_for(tensor: Tensor, code: int, customize_dtype: int | None, input_dtype: int | None) -> Format:
     """`customize_dtype` is the type that NZ's blocks of 32 bytes are to be counted in."""
     name = format_named(code)
+    if customize_dtype is None and input_dtype is None:
+        return tiled.wanted_format(name)
+    from foothill.fused.dtypes import dtype_of  # the package defines every fused operator, which takes a while
+
     dtype_of("input_dtype", input_dtype, tensor.dtype)  # it says what packed bytes mean, and bytes move whole
     itemsize = dtype_of("customize_dtype", customize_dtype, tensor.dtype).itemsize
     if name is Format.FRACTAL_NZ and itemsize != tensor.itemsize:

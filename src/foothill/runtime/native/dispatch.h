@@ -11,7 +11,7 @@ namespace foothill {
 
 enum Trait {  // plans.Trait says what each means
   kDirect = 1, kMetadataOnly = 2, kMixesDevices = 4, kComposite = 8, kKeyed = 16, kKeyedByValues = 32,
-  kKeyedByPlace = 64, kCustom = 128, kCountedBits = 8,
+  kKeyedByPlace = 64, kCustom = 128, kWholeOnOneDevice = 256, kCountedBits = 12,
 };
 enum Route { kDefault, kTape, kPython };
 
@@ -84,6 +84,7 @@ class Call {
         first_(stack.size() - schema_.size()) {
     for (size_t index : c10::irange(schema_.size())) scan(stack[first_ + index], index);
     if (device_.is_cpu()) device_ = {kNpu, current_device};
+    if (traits_ & kWholeOnOneDevice && !stranger_ && !tiled_) traits_ &= ~uint64_t(kComposite);
   }
 
   bool needs_gradient() const {
@@ -135,8 +136,9 @@ class Call {
       }
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       for (const IValue& item : value.toListRef()) scan(item, index);
-    } else if (value.isDevice() && value.toDevice().type() == kNpu) {
-      if (device_.is_cpu()) device_ = value.toDevice();
+    } else if (value.isDevice()) {
+      if (device_.is_cpu() && value.toDevice().type() == kNpu) device_ = value.toDevice();
+      if (traits_ & kWholeOnOneDevice && (tensors_.empty() || value.toDevice() != tensors_[0]->device())) stranger_ = value.toDevice();
     }
   }
 
@@ -204,7 +206,8 @@ class Call {
 
   void decompose() {
     Scoped hide(hidden, hidden | kFromRules);
-    run_pieces(handle_, stack_);
+    if (is_implicit(handle_) || traits_ & kCustom) return run_pieces(handle_, stack_);
+    handle_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack_);  // an explicit composite serves every backend
   }
 
   void by_default() {
@@ -248,7 +251,7 @@ class Call {
   Operator& op_;
   const c10::OperatorHandle& handle_;
   Stack& stack_;
-  const uint64_t traits_;
+  uint64_t traits_;
   const std::vector<c10::Argument>& schema_;
   const size_t first_;
   Tensors tensors_;
