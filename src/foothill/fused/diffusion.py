@@ -117,7 +117,7 @@ def packed_attention(
     ):
         q, k, v = query[:, :, rows], key[:, :, columns], value[:, :, columns]
         mask = Mask(after=k.shape[2] - q.shape[2] if causal else UNLIMITED)
-        parts.append(from_bnsd(attend(Attention(q, k, v, scale, mask)).out, "TND"))
+        parts.append(from_bnsd(attend(Attention(q, k, v, scale, mask), "TND").out, "TND"))
     return join(parts, 0, query.shape[2])
 
 

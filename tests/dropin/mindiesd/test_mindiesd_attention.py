@@ -55,11 +55,12 @@ def test_dense(mask_shape, options):
     assert_close(layout(got), exact(q, k, v, visible, 0.4))
 
 
-def test_laser_attention_obeys_the_mask():
+def test_laser_attention_obeys_the_mask(kernels_run):
     q, k, v = operands(1, 1, 2048)
     visible = (torch.arange(2048) < 100).expand(2048, -1)
     options = {"opt_mode": "manual", "op_type": "ascend_laser_attention", "head_first": True}
     assert_close(attention_forward(*on_npu(q, k, v, visible), **options), exact(q, k[:, :, :100], v[:, :, :100]))
+    assert "attention" in kernels_run
 
 
 def test_runtime_mode_falls_back_on_plain_torch():
@@ -164,7 +165,7 @@ def test_rain_fusion_chooses_blocks_for_each_sample(shape, text, tokens, layout)
         ({"sparsity": 0.6, "keep_recent": False}, [0, 1, 3]),
     ],
 )
-def test_ada_bsa_keeps_the_heaviest_blocks(options, kept):
+def test_ada_bsa_keeps_the_heaviest_blocks(options, kept, kernels_run):
     q, k, v = operands(1, 2, 300, 700, key_heads=1)
     q, k = q / 4, k / 4
     q[..., 0], k[..., 0] = 4, 0
@@ -172,6 +173,7 @@ def test_ada_bsa_keeps_the_heaviest_blocks(options, kept):
     v = v + (torch.arange(700) // BLOCK * 4)[:, None]  # so that even a light block shows in the result
     got = sparse_attention(*on_npu(q, k, v), head_num=2, sparse_type="ada_bsa", **options)
     assert_close(got, exact(q, k, v, torch.isin(torch.arange(700) // BLOCK, torch.tensor(kept))))
+    assert {"mindiesd::attend_blocks", "attention"} <= set(kernels_run)
 
 
 @pytest.mark.parametrize("causal", [False, True])
