@@ -143,7 +143,7 @@ def operator_cases() -> Iterator[Case]:
                 "eager": bound(formula, arguments),
                 "Inductor": bound(torch.compile(formula, dynamic=False), arguments),
             }
-            yield Case(f"{name}, {phase}", contenders)
+            yield Case(f"{name}, {phase}", contenders, tolerance=4e-2)  # the formulas round more often
 
 
 def int8_linear(x, weight, scale):

@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch_npu
+
+from foothill.fused import coverage
 
 
 def npu(*shape, dtype=torch.float16):
@@ -82,6 +85,28 @@ def test_gradients_change_no_bits_and_count_a_repeated_input_once():
     assert y.equal(torch_npu.npu_rotary_mul(*[x.detach()] * 3))
     plain = x * x + torch.cat([-x[..., 4:], x[..., :4]], -1) * x
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, plain)))
+
+
+def test_a_call_and_its_gradient_are_fused(kernels_run):
+    x, gamma = (torch.ones(shape).to("npu").requires_grad_() for shape in ((4, 64), (64,)))
+    y, _ = torch_npu.npu_rms_norm(x, gamma)
+    torch.autograd.grad(y, (x, gamma), y.detach())
+    names = list(kernels_run)
+    assert names.count("fused") >= 2
+    assert not [name for name in names if name.startswith(("torch:aten::mul", "torch:aten::sum", "torch:aten::mean"))]
+
+
+def test_the_kernels_of_attention_and_indexed_rows_run(kernels_run):
+    attend()
+    index = torch.zeros(1, dtype=torch.int32, device="npu")
+    torch_npu.npu_moe_token_unpermute(npu(1, 8), index)
+    torch_npu._npu_reshape_and_cache_siso(npu(1, 2, 16), npu(3, 4, 2, 16), index)
+    assert {"attention", "weighted_rows", "scatter_rows"} <= set(kernels_run)
+
+
+def test_the_coverage_page_is_current():
+    page = Path(__file__).parents[2] / "docs" / "coverage.md"
+    assert page.read_text() == coverage.page(), "run: python -m foothill.fused.coverage > docs/coverage.md"
 
 
 def test_results_are_fresh_tensors():

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from foothill.fused.checks import INDICES, check_choice, check_dim, check_tensor, require, unbuilt
 from foothill.fused.define import fused_op
+from foothill.fused.rows import check_range
 from foothill.fused.schema import Written
 
 
@@ -17,22 +20,19 @@ def nz_tokens(cache: Tensor, block_size: int) -> Tensor:
     return cache.view(len(cache), -1, block_size, tile).transpose(1, 2)
 
 
-def write_places(target: Tensor, places: Tensor, rows: Tensor) -> None:
-    """target[tuple(places[i])] = rows[i]. A negative index marks padding, which is skipped."""
-    if places.numel() == 0 or rows.numel() == 0:
-        return
-    # Padding repeats the write of a real row, or rewrites what the first place holds if there is none.
-    is_real = (places >= 0).all(1)
-    some_real, first_real = is_real.max(0, keepdim=True)
-    sources = torch.where(is_real, torch.arange(len(places), device=places.device), first_real)
-    values = torch.where(some_real[0], rows.index_select(0, sources), target[(0,) * places.shape[1]])
-    target.index_put_(torch.where(some_real, places.index_select(0, sources), 0).unbind(1), values)
-
-
 def write_slots(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Put each row at its slot of a [blocks, block size, ...] cache, unless the slot is negative."""
-    places = torch.stack([slots // cache.shape[1], slots % cache.shape[1]], 1)
-    write_places(cache, places, rows.reshape(len(slots), *cache.shape[2:]))
+    """Put each row at its slot of a [blocks, block size, ...] cache. A negative slot is padding, and is skipped."""
+    check_range("a slot", slots, None, cache.shape[:2].numel())
+    torch.ops.foothill.write_rows(cache, slots, rows.reshape(len(slots), *cache.shape[2:]))
+
+
+def _write_places(target: Tensor, indices: Sequence[Tensor], rows: Tensor) -> None:
+    """target[indices] = rows, but for the rows that have a negative index."""
+    slots = torch.zeros_like(indices[0], dtype=torch.int64)
+    for index, size in zip(indices, target.shape, strict=False):
+        check_range("an index", index, None, size)
+        slots = torch.where((slots < 0) | (index < 0), -1, slots * size + index)
+    torch.ops.foothill.write_rows(target, slots.flatten(), rows.flatten(0, slots.ndim - 1))
 
 
 def _token_view(name: str, cache: Tensor, rows: Tensor, tiled: bool | None) -> Tensor:
@@ -116,8 +116,7 @@ def npu_scatter_nd_update_(self: Written, indices: Tensor, updates: Tensor) -> W
     depth = indices.shape[-1]
     require(0 < depth <= self.ndim, f"indices' last dimension must be from 1 to {self.ndim}, but is {depth}")
     check_tensor("updates", updates, [self.dtype], shape=[*indices.shape[:-1], *self.shape[depth:]])
-    places, rows = indices.flatten(0, -2), updates.flatten(0, indices.ndim - 2)
-    write_places(self, places, rows)
+    _write_places(self, indices.unbind(-1), updates)
     return self
 
 
@@ -138,8 +137,7 @@ def scatter_update_(self: Written, indices: Tensor, updates: Tensor, axis: int) 
     )
     batches = torch.arange(len(updates), device=self.device)[:, None]
     positions = indices[:, None] + torch.arange(updates.shape[axis], device=self.device)
-    places = torch.stack([batches.expand_as(positions), positions], -1).flatten(0, 1)
-    write_places(self.movedim(axis, 1), places, updates.movedim(axis, 1).flatten(0, 1))
+    _write_places(self.movedim(axis, 1), [batches.expand_as(positions), positions], updates.movedim(axis, 1))
     return self
 
 

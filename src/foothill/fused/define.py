@@ -62,6 +62,8 @@ def fused_op(
         full_name = name or function.__name__
         packet_name, _, overload_name = full_name.partition(".")
         library = _library(namespace)
+        if differentiable and depends == "shapes" and "list[Tensor]" in str(function.__annotations__):
+            raise TypeError(f"{full_name} cannot have a gradient: it takes or returns a list of tensors")
         library.define(full_name + schema_of(function), tags=[torch.Tag.pt2_compliant_tag])
         overload = getattr(getattr(getattr(torch.ops, namespace), packet_name), overload_name or "default")
         composition = _with_card_conventions(packet_name, function)
@@ -75,8 +77,8 @@ def fused_op(
         library.impl(full_name, composition if takes_cpu else run, "CPU")
         if differentiable:
             library.impl(full_name, functools.partial(_run_under_autograd, operator), "Autograd")
-        if "Written" in function.__annotations__["return"]:  # torch cannot functionalise these by itself
-            library.impl(full_name, composition, "Functionalize")
+        if "Written" in function.__annotations__["return"]:  # AOTAutograd can functionalise only their pieces
+            overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(composition)
         lowering = functools.partial(_lower, composition) if depends == "shapes" else None
         plans.serve(overload, lowering, run, differentiable)
         if depends != "values":

@@ -10,6 +10,7 @@ from foothill.fused.checks import FLOATS, INDICES, check_choice, check_tensor, g
 from foothill.fused.define import fused_op
 from foothill.fused.dtypes import FLOAT8S
 from foothill.fused.quantise import static, symmetric
+from foothill.fused.rows import check_range
 from foothill.fused.schema import DtypeCode
 
 
@@ -89,12 +90,6 @@ def npu_moe_token_permute(
     return tokens.index_select(0, order[: num_out_tokens or None] // max(k, 1)), _inverse(order)
 
 
-def _rows_or_zero(rows: Tensor, places: Tensor, dropped: Tensor) -> Tensor:
-    """Rows by a [tokens, k] index, in float32."""
-    taken = rows.index_select(0, torch.where(dropped, 0, places).flatten()).unflatten(0, places.shape)
-    return torch.where(dropped[..., None], 0.0, taken.float())
-
-
 @fused_op(differentiable=True)
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None, padded_mode: bool = False,
@@ -106,11 +101,8 @@ def npu_moe_token_unpermute(
     check_tensor("probs", probs, FLOATS, [2])
     check_tensor("sorted_indices", sorted_indices, INDICES, shape=[None if probs is None else probs.numel()])
     places = sorted_indices.view(len(sorted_indices), 1) if probs is None else sorted_indices.view(probs.shape)
-    if len(permuted_tokens) < len(sorted_indices):
-        copies = _rows_or_zero(F.pad(permuted_tokens, (0, 0, 0, 1)), places, places >= len(permuted_tokens))
-    else:
-        copies = permuted_tokens.index_select(0, sorted_indices).unflatten(0, places.shape).float()
-    return (copies if probs is None else copies * probs.float()[..., None]).sum(1).to(permuted_tokens.dtype)
+    check_range("sorted_indices", places, 0, max(len(sorted_indices), len(permuted_tokens)))
+    return torch.ops.foothill.sum_rows(permuted_tokens, places, probs, permuted_tokens.dtype)
 
 
 @fused_op()
@@ -233,13 +225,15 @@ def npu_moe_finalize_routing(
     copies = (k or 1) if scales is None else scales.shape[1]
     require(copies > 0 and len(index) % copies == 0, f"k must divide the {len(index)} rows, but is {copies}")
     places = index.view(-1, copies) if drop_pad_mode in (2, 3) else index.view(copies, -1).T
-    rows = _rows_or_zero(expanded_permuted_rows.flatten(0, -2), places, places == -1)
+    rows = expanded_permuted_rows.flatten(0, -2)
+    check_range("expanded_src_to_dst_row", index, -1, len(rows))
+    total = torch.ops.foothill.sum_rows(rows, places, scales, torch.float32)
     if bias is not None:
         experts = given("export_for_source_row", export_for_source_row)
         check_tensor("export_for_source_row", experts, [torch.int32], shape=places.shape)
-        check_tensor("bias", bias, FLOATS, shape=[None, rows.shape[2]])
-        rows = rows + bias.index_select(0, experts.flatten()).view(rows.shape).float()
-    total = (rows if scales is None else rows * scales.float()[..., None]).sum(1)
+        check_tensor("bias", bias, FLOATS, shape=[None, rows.shape[1]])
+        check_range("export_for_source_row", experts, 0, len(bias))
+        total = total + torch.ops.foothill.sum_rows(bias, experts, scales, torch.float32)
     for name, skip in (("skip1", skip1), ("skip2", skip2)):
         check_tensor(name, skip, [expanded_permuted_rows.dtype], shape=total.shape)
         total = total if skip is None else total + skip.float()

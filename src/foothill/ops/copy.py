@@ -30,7 +30,7 @@ def copy(tape: TapeBuilder, source: View, target: View) -> None:
         return
     source = source.expand(target.shape)
     if source.dtype == target.dtype:
-        source, target = _as_bits(source), _as_bits(target)
+        source, target = as_bits(source), as_bits(target)
     elif source.dtype not in DTYPES or target.dtype not in DTYPES:
         raise tl.KernelError(f"no kernel casts {source.dtype} to {target.dtype}")
     order = memory_order(target)
@@ -52,7 +52,7 @@ def contiguous(tape: TapeBuilder, source: View, dtype: torch.dtype | None = None
     return target
 
 
-def _as_bits(view: View) -> View:
+def as_bits(view: View) -> View:
     """The same bytes as integers, so that one kernel serves all the types of a size."""
     if view.dtype.itemsize in _BITS:
         return replace(view, dtype=_BITS[view.dtype.itemsize])
