@@ -80,6 +80,9 @@ class Place:
             value = self._load_backwards(mask)
         elif step == 2 and mask is None:
             value = self._load_alternate()
+        elif step == 2 and asm.processor.masks(self._dtype.itemsize):
+            both = read(asm, self._address, self._stored, 2 * self._lanes, self._alternate_lanes(mask))
+            value = asm.shuffle(both, both, range(0, both.lanes, 2))
         elif self._may_be_near():
             value = self._load_near(mask)
         else:
@@ -110,6 +113,14 @@ class Place:
         second = asm.advance(self._address, constant(lanes - 1), self._dtype)
         halves = [read(asm, address, self._stored, lanes, None) for address in (self._address, second)]
         return asm.shuffle(halves[0], halves[1], [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+
+    def _alternate_lanes(self, mask: Reg | None) -> Reg:
+        """Twice as many lanes, of which the even ones are on where `mask` is."""
+        asm, lanes = self._asm, self._lanes
+        picks = [lanes if lane % 2 else lane // 2 for lane in range(2 * lanes)]
+        return asm.shuffle(
+            asm.splat(mask or constant(True, torch.bool), lanes), constant(False, torch.bool, lanes), picks
+        )
 
     def _gather(self, mask: Reg | None) -> Reg:
         asm, lanes = self._asm, self._lanes
@@ -163,6 +174,10 @@ class Place:
             _stream(asm, self._address, asm.splat(value, self._lanes))
         elif self._step() == 1:
             write(asm, self._address, asm.splat(value, self._lanes), mask)
+        elif self._step() == 2 and asm.processor.masks(self._dtype.itemsize):
+            value = asm.splat(value, self._lanes)
+            doubled = asm.shuffle(value, value, [lane // 2 for lane in range(2 * self._lanes)])
+            write(asm, self._address, doubled, self._alternate_lanes(mask))
         else:
             self._lanes = max(self._lanes, value.lanes)
             value, active = (asm.splat(part, self._lanes) for part in (value, mask or constant(True, torch.bool)))

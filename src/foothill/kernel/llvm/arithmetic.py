@@ -184,9 +184,23 @@ def _narrow(asm: Assembly, x: Reg, dtype: torch.dtype) -> Reg:
     if dtype == torch.float16:
         half = asm.named(f"fptrunc {x} to {_half_type(x.lanes)}")
         return asm.value(f"bitcast {_half_type(x.lanes)} {half} to {type_name(dtype, x.lanes)}", dtype, x.lanes)
-    # By hand, since the processors' own bfloat16 conversions flush subnormal numbers.
+    if "avx512bf16" not in asm.processor.features or x.lanes % 16:
+        return _round_by_hand(asm, x)
+    # The instruction flushes subnormal numbers, and keeps the payload of a NaN where torch does not.
+    parts = [asm.part(x, at, 16) for at in range(0, x.lanes, 16)]
+    narrowed = [asm.named(f"call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512({part})") for part in parts]
+    result = Cell(asm, join(asm, [asm.value(f"bitcast <16 x bfloat> {n} to <16 x i16>", dtype, 16) for n in narrowed]))
+    nan_or_subnormal = constant(0b1010_0001, torch.int32)
+    odd = [asm.intrinsic("x86.avx512.fpclass.ps.512", torch.bool, 16, part, nan_or_subnormal) for part in parts]
+    any_odd = asm.any(functools.reduce(functools.partial(asm.binary, "or"), odd))
+    with asm.when(asm.intrinsic("expect", torch.bool, 1, any_odd, "i1 false")):
+        result.set(_round_by_hand(asm, x))
+    return result.get()
+
+
+def _round_by_hand(asm: Assembly, x: Reg) -> Reg:
     bits = asm.convert("bitcast", x, torch.int32)
     odd = asm.binary("and", asm.binary("lshr", bits, 16), 1)
     rounded = asm.binary("add", asm.binary("add", bits, 0x7FFF), odd)
     rounded = asm.select(asm.binary("fcmp uno", x, x), 0x7FC00000, rounded)
-    return asm.convert("trunc", asm.binary("lshr", rounded, 16), dtype)
+    return asm.convert("trunc", asm.binary("lshr", rounded, 16), torch.bfloat16)

@@ -84,13 +84,14 @@ def _is_strided(tile: ir.Value) -> bool:
     return isinstance(tile, ir.Load) and own_cost(tile) > 1
 
 
-def _vectors_per_step(stores: Stores, folds: bool) -> int:
+def _vectors_per_step(stores: Stores, folds: bool, registers: int) -> int:
     """A reduction needs independent accumulators to hide latency, and half types need two vectors to fill a load."""
     tiles = computed_tiles(stores)
     cost = sum(map(own_cost, tiles))
     if cost > 150 or any(isinstance(tile, ir.Gather) or _is_strided(tile) for tile in tiles):
         return 1
-    return 4 if folds and cost < 12 else 2
+    is_long_chain = 24 <= cost <= 64 and registers >= 32  # such as exp, whose steps wait for each other
+    return 4 if (cost < 12 if folds else is_long_chain) else 2
 
 
 class _Folding:
@@ -99,7 +100,7 @@ class _Folding:
     def __init__(self, code: Evaluator, stores: Stores, axis: int) -> None:
         self.code, self.stores = code, stores
         self.folds = {s: s.value for s in stores if isinstance(s.value, ir.Reduce) and axis in s.value.axes}
-        self.wide = code.asm.processor.lanes * _vectors_per_step(stores, bool(self.folds))
+        self.wide = code.asm.processor.lanes * _vectors_per_step(stores, bool(self.folds), code.asm.processor.registers)
 
     def accumulators(self, lanes: int) -> dict[ir.Node, Cell]:
         starts = {store: constant(identity(f.op, f.dtype), f.dtype, lanes) for store, f in self.folds.items()}
