@@ -11,7 +11,7 @@ from foothill.ops.matmul.blocks import FLOAT_TYPES
 from foothill.ops.matmul.product import product
 from foothill.ops.matmul.result import Result
 from foothill.ops.registry import Epilogue, lowers, takes_epilogue
-from foothill.runtime.tape import TapeBuilder, View
+from foothill.runtime.tape import TapeBuilder, View, dense_strides
 
 aten = torch.ops.aten
 
@@ -91,7 +91,7 @@ def linear(tape: TapeBuilder, x: View, weight: View, bias: View | None = None) -
     if flat is NotImplemented:
         return NotImplemented
     shape = (*x.shape[:-1], weight.shape[0])
-    return flat.as_strided(shape, torch._prims_common.make_contiguous_strides_for(shape))
+    return flat.as_strided(shape, dense_strides(shape))
 
 
 def _column(vector: View) -> View:
