@@ -79,9 +79,10 @@ def check():
 
         learned = [pair for pair in inputs if pair[0].requires_grad]
         if learned:
-            seed = torch.randn(pairs[0][0].shape).to(pairs[0][0].dtype)
-            pairs[0][0].backward(seed.to("npu"))
-            pairs[0][1].backward(seed.double())
+            got, want = next(pair for pair in pairs if pair[0].is_floating_point())
+            seed = torch.randn(got.shape).to(got.dtype) * want.isfinite()
+            got.backward(seed.to("npu"))
+            want.backward(seed.double())
             for got, want in learned:
                 assert_close(got.grad, want.grad, tolerance)
         return result

@@ -155,13 +155,13 @@ def test_tensor_lengths_form(npu, close):
     inputs = [x[0].transpose(0, 1) for x in heads(1, 7, 11)]
     lengths = {"actual_seq_qlen": torch.tensor([3, 7]), "actual_seq_kvlen": torch.tensor([5, 11])}
     on_npu = npu(learned(inputs))
-    out, largest, total, *_ = torch_npu.npu_fusion_attention_v3(*on_npu, 4, "TND", **lengths)
+    out, *_ = torch_npu.npu_fusion_attention_v3(*on_npu, 4, "TND", **lengths)
     close(out, torch.cat([r[0] for r in per_sequence(*inputs, [3, 7], [5, 11], lambda *_: None)], 1).transpose(0, 1))
     out.backward(out.detach())
-    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out.detach()}
-    with torch.no_grad():
-        grads = torch_npu.npu_fusion_attention_grad_v3(*on_npu, out, 4, "TND", **saved, **lengths)
-    for grad, tensor in zip(grads, on_npu, strict=False):
+    listed = torch_npu.npu_fusion_attention(
+        *on_npu, 4, "TND", **{name: ends.tolist() for name, ends in lengths.items()}
+    )[0]
+    for grad, tensor in zip(torch.autograd.grad(listed, on_npu, out.detach()), on_npu, strict=True):
         close(grad, tensor.grad.cpu(), 1e-4)
 
 
@@ -317,7 +317,7 @@ def test_lightning_indexer(check):
         values, places = scores.masked_fill(band(4, 6, 99, 2), -torch.inf).topk(5)
         return places.masked_fill(values.isinf(), -1)[:, :, None], values[:, :, None]
 
-    tensors = torch.randn(2, 4, 8, 128).half(), torch.randn(2, 6, 1, 128).half(), torch.rand(2, 4, 8).half()
+    tensors = learned([torch.randn(2, 4, 8, 128).half(), torch.randn(2, 6, 1, 128).half(), torch.rand(2, 4, 8).half()])
     check(torch_npu.npu_lightning_indexer, formula, *tensors, sparse_count=5, return_value=True)
 
 

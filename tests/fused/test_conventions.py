@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from foothill.fused import coverage
 
@@ -107,6 +108,14 @@ def test_the_kernels_of_attention_and_indexed_rows_run(kernels_run):
 def test_the_coverage_page_is_current():
     page = Path(__file__).parents[2] / "docs" / "coverage.md"
     assert page.read_text() == coverage.page(), "run: python -m foothill.fused.coverage > docs/coverage.md"
+
+
+def test_a_gradient_that_needs_values_is_never_traced_from_none():
+    with FakeTensorMode():
+        query, key, weights = npu(1, 4, 8, 128).requires_grad_(), npu(1, 6, 1, 128), npu(1, 4, 8)
+        _, values = torch_npu.npu_lightning_indexer(query, key, weights, return_value=True)
+        with pytest.raises(RuntimeError, match="outside the compiled function"):
+            values.sum().backward()
 
 
 def test_results_are_fresh_tensors():

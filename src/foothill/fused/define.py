@@ -52,10 +52,12 @@ def fused_op(
     differentiable: bool = False,
     depends: Depends = "shapes",
     takes_cpu: bool = False,
+    autograd: Callable[..., Any] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Define `torch.ops.<namespace>.<name>` by a function over tensors, whose annotations give the schema.
 
     The function is returned as it is, for other compositions to call. `name` defaults to the function's.
+    `autograd` serves the calls that need a gradient, where the composition's own will not do.
     """
 
     def define(function: _Function) -> _Function:
@@ -76,7 +78,7 @@ def fused_op(
             library.impl(full_name, composition, "Meta")
         library.impl(full_name, composition if takes_cpu else run, "CPU")
         if differentiable:
-            library.impl(full_name, functools.partial(_run_under_autograd, operator), "Autograd")
+            library.impl(full_name, functools.partial(_run_under_autograd, operator, autograd), "Autograd")
         if "Written" in function.__annotations__["return"]:  # AOTAutograd can functionalise only their pieces
             overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(composition)
         lowering = functools.partial(_lower, composition) if depends == "shapes" else None
@@ -146,10 +148,19 @@ def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     return operator.composition(*args, **kwargs)
 
 
-def _run_under_autograd(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def _cannot_trace(name: str, *args: Any, **kwargs: Any) -> Any:
+    raise RuntimeError(f"the gradient of {name} depends on values, so call it outside the compiled function")
+
+
+def _run_under_autograd(operator: Operator, custom: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     if not needs_gradient(args, kwargs):
         with torch._C._AutoDispatchBelowAutograd():
             return operator.overload(*args, **kwargs)
+    if custom is not None:
+        return custom(*args, **kwargs)
+    if operator.depends == "values" and not all(has_values(t) for _, t in _named_tensors(operator, args, kwargs)):
+        refusal = functools.partial(_cannot_trace, operator.overload.name())
+        return run_with_gradient(operator.overload, refusal, args, kwargs)
     if operator.depends == "shapes":
         return run_with_gradient(operator.overload, operator.composition, args, kwargs)
     with interception.internal(interception.HiddenFrom.RULES):

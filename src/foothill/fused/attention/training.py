@@ -17,6 +17,7 @@ from foothill.fused.define import fused_op, has_values
 from foothill.fused.schema import HostTensor
 
 _LANES = 8  # the card repeats each softmax statistic to fill 32 bytes
+_LEARNED = "query", "key", "value", "pse", "sink"
 
 
 @dataclass
@@ -255,7 +256,35 @@ def npu_fusion_attention_v2(
     return _forward(call, dropout_mask, seed, offset)
 
 
-@fused_op(differentiable=True, depends="values")
+class _WholeCalls(torch.autograd.Function):
+    """One call each way, so that a captured or compiled graph reads the lengths and draws the mask at each replay."""
+
+    @staticmethod
+    def forward(ctx: Any, options: dict[str, Any], *learned: Tensor | None) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            results = torch.ops.npu.npu_fusion_attention_v3(**dict(zip(_LEARNED, learned, strict=True)), **options)
+        ctx.options = options
+        ctx.save_for_backward(*results, *learned)
+        ctx.mark_non_differentiable(*results[1:])
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        names = "attention_in", "softmax_max", "softmax_sum", "softmax_in", "seed", "offset", *_LEARNED
+        options = {"scale_value" if name == "scale" else name: value for name, value in ctx.options.items()}
+        saved = dict(zip(names, ctx.saved_tensors, strict=True))
+        grads = torch.ops.npu.npu_fusion_attention_grad_v3(dy=dy, **saved, **options)
+        return None, *(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[1:], strict=True))
+
+
+def _v3_with_gradient(*args: Any) -> Any:
+    options = dict(zip(npu_fusion_attention_v3.__annotations__, args, strict=False))
+    learned = [options.pop(name, None) for name in _LEARNED]
+    return _WholeCalls.apply(options, *learned)
+
+
+@fused_op(differentiable=True, depends="values", autograd=_v3_with_gradient)
 def npu_fusion_attention_v3(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, pse: Tensor | None = None,
     padding_mask: Tensor | None = None, atten_mask: Tensor | None = None, scale: float = 1.0, keep_prob: float = 1.0,
