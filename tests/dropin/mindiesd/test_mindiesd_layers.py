@@ -110,7 +110,7 @@ def test_activations(name, formula):
     assert_rounded(get_activation_layer(name)(x.npu()), formula(x.double()), torch.float32)
 
 
-def test_each_layer_is_one_kernel(kernels_run):
+def test_the_layers_run_as_fused_kernels(kernels_run):
     x, row, table = (torch.randn(shape).bfloat16().npu() for shape in ((2, 7, 24), (2, 24), (7, 24)))
     norm, rms = nn.LayerNorm(24).npu(), RMSNorm(24).npu()
     layernorm_scale_shift(norm, x, row, row)
@@ -118,7 +118,8 @@ def test_each_layer_is_one_kernel(kernels_run):
     rms(x)
     rotary_position_embedding(x[:, :, None], table, table)
     muls_add(x, x, 0.5)
-    assert list(kernels_run).count("fused") == 5
+    assert list(kernels_run).count("fused") >= 5
+    assert not {f"torch:aten::{name}" for name in ("mul", "add", "native_layer_norm", "stack")} & set(kernels_run)
 
 
 def test_gradients():
