@@ -138,6 +138,33 @@ def test_pinned_copies_read_and_write_the_host_at_replay():
     assert back.tolist() == [6] * 4
 
 
+def test_private_formats_are_read_and_written_at_replay():
+    x, weight = torch.randn(5, 20), torch.randn(20, 18)
+    static, tiled = x.npu(), torch_npu.npu_format_cast(torch.zeros(20, 18, device="npu"), 29)
+
+    def body():
+        tiled.mul_(2)
+        return torch_npu.npu_format_cast(static @ tiled, 29) + 1
+
+    graph, y = captured(body)
+    tiled.copy_(weight)
+    graph.replay()
+    torch.testing.assert_close(y.cpu(), x @ (weight * 2) + 1, rtol=1e-4, atol=1e-4)
+    assert torch_npu.get_npu_format(tiled) == 29 and torch.equal(tiled.cpu(), weight * 2)
+
+
+def test_a_compiled_function_is_captured():
+    from mindiesd.compilation import MindieSDBackend
+
+    x = torch.zeros(8, device="npu")
+    compiled = torch.compile(lambda x: (x * 2 + 1).relu(), backend=MindieSDBackend(), fullgraph=True)
+    compiled(x)
+    graph, y = captured(lambda: compiled(x + 1))
+    x.fill_(2)
+    graph.replay()
+    assert y.tolist() == [7] * 8
+
+
 def test_a_tape_is_captured_like_any_operator():
     builder = TapeBuilder()
     given, result = builder.input(torch.float32, (3,), (1,)), builder.result(torch.float32, (3,))

@@ -181,6 +181,32 @@ def test_raw_allocations_are_freed_once():
         torch.npu.caching_allocator_delete(address)
 
 
+def test_pinned_and_swapped_memory_are_the_hosts():
+    torch.npu.host_empty_cache()
+    torch.npu.reset_peak_host_memory_stats()
+    before, on_device = torch.npu.host_memory_stats(), torch.npu.memory_allocated()
+    pinned, swapped = torch.ones(100).pin_memory(), torch_npu.empty_with_swapped_memory([100], device="npu")
+    assert torch.npu.host_memory_stats()["active_bytes.current"] == before["active_bytes.current"] + 512
+    assert torch.npu.memory_allocated() == on_device
+    assert swapped.is_npu and (swapped.copy_(pinned) + 1).tolist() == [2] * 100
+    del pinned
+    torch.npu.host_empty_cache()
+    after = torch.npu.host_memory_stats()
+    assert after["allocations.current"] == before["allocations.current"] == after["allocations.peak"] - 1
+
+
+def test_combined_tensors_share_one_buffer():
+    parts = [torch.nn.Parameter(torch.ones(2, 3, device="npu")), torch.zeros(4, device="npu")]
+    combined = torch_npu.utils.npu_combine_tensors(parts)
+    combined += 2
+    assert [part.sum().item() for part in parts] == [18, 8] and parts[0].requires_grad
+    assert torch_npu.utils.get_part_combined_tensor(combined, 5, 2).tolist() == [3, 2]
+    assert torch_npu.utils.is_combined_tensor_valid(combined, parts)
+    assert not torch_npu.utils.is_combined_tensor_valid(combined, [parts[1].clone()])
+    with pytest.raises(RuntimeError, match="not all in a tensor of 10"):
+        torch_npu.utils.get_part_combined_tensor(combined, 8, 3)
+
+
 def test_random_state_is_saved_and_restored():
     torch.manual_seed(5)
     state, host_state = torch.npu.get_rng_state_all(), torch.get_rng_state()
@@ -209,6 +235,15 @@ def test_grad_scaler_skips_an_overflow_only_when_dynamic(dynamic):
     restored = torch.npu.amp.GradScaler()
     restored.load_state_dict(scaler.state_dict())
     assert (restored.get_scale(), restored._dynamic) == (512 if dynamic else 1024, dynamic)
+
+
+def test_an_overflow_also_stops_later_optimizers():
+    weights = [torch.nn.Parameter(torch.ones(1, device="npu")) for _ in range(3)]
+    scaler = torch.npu.amp.GradScaler()
+    scaler.scale(weights[0] + weights[1] * float("inf") + weights[2]).backward()
+    for optimizer in [torch.optim.SGD([weight], lr=1.0) for weight in weights]:
+        scaler.step(optimizer)
+    assert [weight.item() for weight in weights] == [0, 1, 1]
 
 
 def test_switches_reach_the_device_and_refuse_bad_values(monkeypatch):

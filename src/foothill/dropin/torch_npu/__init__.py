@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch_npu import _operators, npu
 from torch_npu._formats import *  # noqa: F403
+from torch_npu.npu.memory import empty_with_swapped_memory  # noqa: F401
 
 from foothill.activation import torch_npu_version
 from foothill.device.core import activate

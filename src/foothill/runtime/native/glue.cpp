@@ -174,6 +174,18 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     pool.total = a[1].integer(), pool.limit = a[2].integer();
   });
 
+  define(scope, "pinned_stats", [](Arguments) {
+    c10::List<c10::List<int64_t>> rows;
+    std::lock_guard lock(heap.mutex);
+    auto& all = heap.pools[kPinnedPool].stats;
+    for (auto& stat : {all.segment[0], all.reserved_bytes[0], all.allocation[0], all.allocated_bytes[0]}) {
+      rows.push_back({stat.current, stat.peak, stat.allocated, stat.freed});
+    }
+    return rows;
+  });
+  define(scope, "reset_pinned_stats", [](Arguments a) {
+    visit_stats(kPinnedPool, [peak = a[0].integer()](auto&, auto& stat) { peak ? stat.reset_peak() : stat.reset_accumulated(); });
+  });
   define(scope, "blocks", [](Arguments) {
     c10::List<c10::List<int64_t>> rows;
     std::lock_guard lock(heap.mutex);

@@ -1,6 +1,7 @@
 """Memory statistics and limits, through torch's interface to the device's caching allocator."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from foothill.device import core
 from foothill.runtime.glue import native
 
 _SMALL_BLOCK = 1 << 20
+_COLUMNS = ("current", "peak", "allocated", "freed")
 _SUMMARY_ROWS = {
     "allocated_bytes": "Allocated memory",
     "active_bytes": "Active memory",
@@ -68,6 +70,43 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 def empty_cache() -> None:
     if core.is_initialized():
         torch.accelerator.empty_cache()
+
+
+def host_empty_cache() -> None:
+    if core.is_initialized():
+        torch._C._accelerator_emptyHostCache()
+
+
+def host_memory_stats_as_nested_dict() -> dict[str, dict[str, int]]:
+    """Of pinned memory. As in torch.cuda, "allocations" and "allocated_bytes" include the idle blocks."""
+    core.require()
+    names = ("allocations", "allocated_bytes", "active_requests", "active_bytes")
+    return {
+        name: dict(zip(_COLUMNS, row, strict=True)) for name, row in zip(names, native().pinned_stats(), strict=True)
+    }
+
+
+def host_memory_stats() -> collections.OrderedDict[str, int]:
+    rows = host_memory_stats_as_nested_dict().items()
+    return collections.OrderedDict(sorted((f"{name}.{key}", row[key]) for name, row in rows for key in row))
+
+
+def reset_peak_host_memory_stats() -> None:
+    core.require()
+    native().reset_pinned_stats(True)
+
+
+def reset_accumulated_host_memory_stats() -> None:
+    core.require()
+    native().reset_pinned_stats(False)
+
+
+def empty_with_swapped_memory(
+    size: Sequence[int], dtype: torch.dtype | None = None, device: Device = None
+) -> torch.Tensor:
+    """An npu tensor in the host's memory, which the device's statistics and limit leave out."""
+    host = torch.empty(size, dtype=dtype, device="cpu")
+    return native().alias(host, torch.device("npu", _existing_index(device)))
 
 
 def get_allocator_backend() -> str:
@@ -139,7 +178,7 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
         pools = {"all": title, "large_pool": "      from large pool", "small_pool": "      from small pool"}
         lines.append("-" * 75)
         for pool in ["all"] if abbreviated else pools:
-            amounts = [stats[key][pool][column] for column in ("current", "peak", "allocated", "freed")]
+            amounts = [stats[key][pool][column] for column in _COLUMNS]
             lines.append(_summary_row(pools[pool], list(map(_size if key.endswith("bytes") else str, amounts))))
     return "".join(f"|{line:<75}|\n" for line in [*lines, "=" * 75])
 

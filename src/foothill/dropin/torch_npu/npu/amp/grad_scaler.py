@@ -35,4 +35,11 @@ class GradScaler(torch.amp.GradScaler):
 
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
         overflows = super()._unscale_grads_(*args, **kwargs)
-        return overflows if self._dynamic else {device: flag.zero_() for device, flag in overflows.items()}
+        if not self._dynamic:
+            return {device: flag.zero_() for device, flag in overflows.items()}
+        # On the card, one optimizer's overflow also stops those that are unscaled after it.
+        for state in self._per_optimizer_states.values():
+            for earlier in state["found_inf_per_device"].values():
+                for flag in overflows.values():
+                    flag.add_(earlier.to(flag.device))
+        return overflows
