@@ -1,23 +1,21 @@
 """A kernel under `torch.compile`: one operator of the graph. Only Dynamo imports this module."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pypto import launching
+from pypto.frontend import Kernel, jit
 from pypto.language.scalars import SymbolicScalar
 from pypto.program import Program
 from pypto.tracer import Layout
 
 from foothill.kernel import ir
 
-if TYPE_CHECKING:
-    from pypto.frontend import Kernel
-
 _programs: dict[str, Program] = {}  # by digest; a graph may call one for as long as the process lives
 
 
-def call(kernel: "Kernel", args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def call(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     values = [*args, *kwargs.values()]
     symbolic = _symbolic_positions(kernel, len(args), tuple(kwargs))
     described = tuple(None if i in symbolic else _constant_form(value) for i, value in enumerate(values))
@@ -32,6 +30,22 @@ def call(kernel: "Kernel", args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     return outputs[:count]
 
 
+@torch.compiler.disable(reason="a pypto kernel is decorated here; decorate it outside to keep it in the graph")
+def jit_between_graphs(function: Any, **options: Any) -> Any:
+    """Such a kernel is a new object at each call, which no graph could be guarded on."""
+    decorate = torch.compiler.disable(lambda body: _BetweenGraphs(jit(body, **options)))
+    return decorate if function is None else decorate(function)
+
+
+class _BetweenGraphs:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._kernel(*args, **kwargs)
+
+
 def _constant_form(value: Any) -> tuple[Any, ...]:
     """A program is specialised on sizes and numbers, so the graph must be too."""
     if isinstance(value, torch.Tensor):
@@ -44,13 +58,13 @@ def _specialised(number: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _symbolic_positions(kernel: "Kernel", count: int, keywords: tuple[str, ...]) -> tuple[int, ...]:
+def _symbolic_positions(kernel: Kernel, count: int, keywords: tuple[str, ...]) -> tuple[int, ...]:
     names = [*kernel._pypto_body.__code__.co_varnames[:count], *keywords]
     return tuple(i for i, name in enumerate(names) if kernel._annotations.get(name) is SymbolicScalar)
 
 
 @torch.compiler.assume_constant_result
-def _register(kernel: "Kernel", described: tuple[Any, ...], keywords: tuple[str, ...]) -> tuple[Any, ...]:
+def _register(kernel: Kernel, described: tuple[Any, ...], keywords: tuple[str, ...]) -> tuple[Any, ...]:
     """The program's digest, where each of its arguments comes from, and which of them it writes."""
     values = [SymbolicScalar if not item else item[0] if len(item) == 1 else Layout.dense(*item) for item in described]
     count = len(values) - len(keywords)

@@ -4,9 +4,10 @@ import dis
 import enum
 import functools
 import math
+import numbers
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -25,10 +26,10 @@ class _Opaque(Exception):
     """The function can see something whose value is not known, or may change unseen."""
 
 
-def fingerprint(function: Callable[..., Any]) -> Hashable | None:
-    """Equal for two functions only if they trace alike. None if that cannot be told without tracing."""
+def fingerprint(value: Any) -> Hashable | None:
+    """Equal for two functions, or constants, only if they trace alike. None if that cannot be told without tracing."""
     try:
-        return _key(function, 0)
+        return _key(value, 0)
     except _Opaque:
         return None
 
@@ -55,6 +56,8 @@ def _key(value: Any, depth: int) -> Hashable:
         return value
     if isinstance(value, enum.Enum) or any(value is pure for pure in _PURE_CLASSES):
         return kind, value
+    if isinstance(value, numbers.Number):  # such as NumPy's
+        return kind, repr(value)
     if callable(body := getattr(value, "_pypto_body", None)):
         return _key(body, depth + 1)
     raise _Opaque

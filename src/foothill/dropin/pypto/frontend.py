@@ -198,6 +198,10 @@ def jit(
     function: FunctionType | None = None, /, *, runtime_options: Options = None, debug_options: Options = None
 ) -> Any:
     """Make a kernel of a function, as `@jit` or `@jit(...)`. `runtime_debug_mode` 1 writes a profile of each call."""
+    if torch.compiler.is_compiling():
+        from pypto import compiling
+
+        return compiling.jit_between_graphs(function, runtime_options=runtime_options, debug_options=debug_options)
     for group, options in (("runtime_options", runtime_options), ("debug_options", debug_options)):
         for name, value in options.items() if options else ():
             if name not in _KNOWN_OPTIONS[group]:

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,21 +68,18 @@ class Program:
         """Runs the program on its arguments."""
         return Selector(self.runner)
 
-    def stages(self) -> Iterator[tuple[str, ir.Function]]:
-        """The program after each pass that sees it whole."""
-        blanks = [_blanking(buffer) for buffer in self.blanked]
+    def for_compiler(self) -> ir.Function:
+        """The traced program as the first pass gets it."""
         body = filtered(self.traced.body, lambda node: not isinstance(node, Probe))
-        function = dataclasses.replace(self.traced, body=[*blanks, *body])
-        for run in partition.PASSES:
-            function = run(function)
-            verify(function)
-            yield run.__name__, function
+        return dataclasses.replace(self.traced, body=[*map(_blanking, self.blanked), *body])
 
     @functools.cached_property
     def _steps(self) -> list[tuple[ir.Function, Callable[[TapeBuilder, Words], None]]]:
         from pypto.products import library_product
 
-        *_, (_, function) = self.stages()
+        function = self.for_compiler()
+        for run in partition.PASSES:
+            verify(function := run(function))
         return [(kernel, library_product(kernel) or _compiled(kernel)) for kernel in partition.split(function)]
 
     def tape(self, arguments: Sequence[Argument]) -> Tape:

@@ -21,14 +21,14 @@ class Use(NamedTuple):
     follows: Follows
 
 
-def operand_follows(use: Use) -> Follows:
+def operand_use(use: Use, operand: ir.Value) -> Use:
     match value := use.value:
         case ir.Rearrange():
-            return tuple(None if axis is None else use.follows[axis] for axis in value.axes)
+            return Use(operand, tuple(None if axis is None else use.follows[axis] for axis in value.axes))
         case ir.Reduce():
             kept = iter(use.follows)
-            return tuple(None if axis in value.axes else next(kept) for axis in range(len(value.operand.shape)))
-    return use.follows
+            return Use(operand, tuple(None if axis in value.axes else next(kept) for axis in range(len(operand.shape))))
+    return Use(operand, use.follows if operand.shape else ())
 
 
 def uses(root: ir.Value) -> list[Use]:
@@ -42,7 +42,7 @@ def uses(root: ir.Value) -> list[Use]:
         elif use not in ordered and (use.value.shape or isinstance(use.value, ir.Reduce)):
             pending.append((use, True))
             if not isinstance(use.value, ir.Dot):
-                pending += [(Use(operand, operand_follows(use)), False) for operand in ir.operands(use.value)]
+                pending += [(operand_use(use, operand), False) for operand in ir.operands(use.value)]
     return list(ordered)
 
 

@@ -12,7 +12,7 @@ from foothill.kernel.control import ceil_div, parallel
 from foothill.kernel.memory import Span, arange
 from foothill.kernel.partition.common import new_home, tidied
 from foothill.kernel.partition.keep import plan_of
-from foothill.kernel.partition.plan import LARGEST_TILE, Plan, Use, operand_follows
+from foothill.kernel.partition.plan import LARGEST_TILE, Plan, Use, operand_use
 from foothill.kernel.tiles import Size, apply, from_dim, to_dim
 
 Spans = Sequence[Span | None]  # for each axis: the part that is wanted, or None for all of it
@@ -101,7 +101,7 @@ def _cut(plan: Plan, spans: Spans) -> ir.Value:
             continue  # a scalar is used as it is
 
         def part(operand: ir.Value, use: Use = use) -> ir.Value:
-            return made.get(Use(operand, operand_follows(use)), operand)
+            return made.get(operand_use(use, operand), operand)
 
         shape = _cut_shape(value.shape, own)
         match value:

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,26 +46,22 @@ def verified(program: Program, arguments: Sequence[Argument]) -> tuple[torch.Ten
     verification = _Verification(program, arguments, settings.take_golden())
     if settings.options.enable_pass_verify:
         verification.compare(TRACED, verification.trace_run.values)
-        for stage, functions in _stages(program):
+        functions = [program.for_compiler()]
+        for run in (*partition.PASSES, partition.split, *compiler.passes(host())):
             try:
+                functions = [made for function in functions for made in _listed(run(function))]
                 values = _Run(program, verification.initial, functions).values
             except ir.KernelError as error:
-                raise VerifyError(f"{verification.verdict(stage)}\n{error}", stage) from error
-            verification.compare(stage, values)
+                raise VerifyError(f"{verification.verdict(run.__name__)}\n{error}", run.__name__) from error
+            verification.compare(run.__name__, values)
     results = program.select(*arguments)
     native = zip([*program.arguments, *program.results], [*arguments, *results], strict=True)
     verification.compare(NATIVE, {item: got.detach().cpu() for item, got in native if isinstance(got, torch.Tensor)})
     return results
 
 
-def _stages(program: Program) -> Iterator[tuple[str, list[ir.Function]]]:
-    for name, function in program.stages():
-        yield name, [function]
-    kernels = partition.split(function)
-    yield partition.split.__name__, kernels
-    for run in compiler.passes(host()):
-        kernels = [run(kernel) for kernel in kernels]
-        yield run.__name__, kernels
+def _listed(made: ir.Function | list[ir.Function]) -> list[ir.Function]:
+    return made if isinstance(made, list) else [made]
 
 
 class _Run(Interpreter):
@@ -86,7 +82,7 @@ class _Run(Interpreter):
     def execute(self, node: ir.Node) -> None:
         if not isinstance(node, Probe):
             return super().execute(node)
-        if not settings.options.enable_pass_verify:
+        if not settings.options.enable_pass_verify:  # this run only looks for the source of a mismatch
             return
         items = [item if isinstance(item, str) else self.value(item) for item in node.items]
         shown = [
