@@ -1,6 +1,5 @@
 """The fused operators, called eagerly, against the plain torch formula run eagerly and through Inductor."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -168,10 +167,7 @@ def linear_cases() -> Iterator[Case]:
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
-    results = compare("Fused operators", operator_cases())
-    ratios = [min(times["eager"], times["Inductor"]) / times["foothill"] for times in results.values()]
-    if ratios:
-        print(f"\nAgainst the better peer: geomean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    compare("Fused operators", operator_cases())
     compare("An int8 linear layer, quantising its input", linear_cases())
     if not settings.check_only and settings.only in "Overhead":
         x, gamma = on_npu((randn(1, 16), randn(16)))

@@ -24,7 +24,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What a composition's steps depend on, besides the shapes and types of its tensors and its small arguments.
 #   "shapes":  nothing else, so an eager call replays a plan, and graphs inline it.
-#   "lengths": host lists that change from call to call, so an eager call runs step by step. Graphs inline it.
+#   "lengths": host lists of lengths, or a dropout seed. These change from call to call, so an eager call that has
+#              any runs step by step. Graphs inline it.
 #   "values":  the values in a tensor, read through `host_values`, so graphs call it whole.
 Depends = Literal["shapes", "lengths", "values"]
 
@@ -81,7 +82,7 @@ def fused_op(
             library.impl(full_name, functools.partial(_run_under_autograd, operator, autograd), "Autograd")
         if "Written" in function.__annotations__["return"]:  # AOTAutograd can functionalise only their pieces
             overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(composition)
-        lowering = functools.partial(_lower, composition) if depends == "shapes" else None
+        lowering = None if depends == "values" else functools.partial(_lower, operator)
         plans.serve(overload, lowering, run, differentiable)
         if depends != "values":
             COMPOSITIONS[overload] = composition
@@ -120,10 +121,17 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
     return composition
 
 
-def _lower(composition: Callable[..., Any], tape: TapeBuilder, /, *args: Any, **kwargs: Any) -> Any:
+def _lower(operator: Operator, tape: TapeBuilder, /, *args: Any, **kwargs: Any) -> Any:
     from foothill.graph.composition import lower_composition  # the compiler loads when it is first needed
 
-    return lower_composition(tape, composition, args, kwargs)
+    if operator.depends == "lengths":
+        arguments = dict(zip(operator.composition.__annotations__, args, strict=False)) | kwargs
+        has_lengths = any(
+            isinstance(value, list) and value and isinstance(value[0], int) for value in arguments.values()
+        )
+        if has_lengths or arguments.get("keep_prob", 1) != 1:
+            return NotImplemented
+    return lower_composition(tape, operator.composition, args, kwargs)
 
 
 def _named_tensors(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -61,12 +61,14 @@ def npu_add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = 1e-5, additional_output: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """LayerNorm of x1 + x2, its mean and rstd, and the sum, which the card fills only with `additional_output`."""
-    total = residual_sum(x1, x2)
+    check_tensor("x2", x2, FLOATS)
+    dtype = torch.promote_types(x1.dtype, x2.dtype)
+    total = residual_sum(x1.to(dtype), x2.to(dtype))
     check_tensor("gamma", gamma, FLOATS)
     check_tensor("beta", beta, FLOATS, shape=gamma.shape)
     mean = total.mean(normalised_dims(total, gamma), keepdim=True)
     y, rstd = rms_norm(total - mean, gamma, epsilon)
-    return (y + beta.float()).to(x1.dtype), mean.detach(), rstd.detach(), total.to(x1.dtype)
+    return (y + beta.float()).to(dtype), mean.detach(), rstd.detach(), total.to(dtype)
 
 
 @fused_op()

@@ -57,7 +57,7 @@ def sum_rows(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.
 
 
 @lowers(torch.ops.foothill.sum_rows.default)
-def _sum_rows(tape: TapeBuilder, rows: View, places: View, weights: View | None, dtype: torch.dtype) -> View:
+def _sum_rows(tape: TapeBuilder, rows: View, places: View, weights: View | None, dtype: torch.dtype) -> Any:
     from foothill.ops.rows import sum_rows
 
     _check_sum(rows, places, weights, dtype)

@@ -1,6 +1,7 @@
 """Rows that are moved by an index. A row whose index is out of range is passed over, so no access is out of bounds."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -10,6 +11,7 @@ from foothill.ops.tiling import coalesce
 from foothill.runtime.tape import TapeBuilder, View
 
 TASK_ELEMENTS = 4096
+MOST_COPIES = 32
 
 
 @tl.kernel
@@ -40,20 +42,23 @@ def write_rows(tape: TapeBuilder, target: View, slots: View, rows: View) -> None
 
 
 @tl.kernel
-def weighted_rows(rows: tl.Ref, places: tl.Ref, weights: tl.Ref | None, out: tl.Ref, block: tl.Tile) -> None:
-    for token, columns in tl.parallel(out.shape[0], tl.Blocks(out.shape[1], block)):
-        total = tl.variable(tl.full([columns.length], 0.0, torch.float32))
-        for copy in tl.loop(places.shape[1]):
+def weighted_rows(rows: tl.Ref, places: tl.Ref, weights: tl.Ref | None, out: tl.Ref, *, copies: int) -> None:
+    """The copies are unrolled, so that all their rows stream from memory at once and the sum stays in registers."""
+    for token, columns in tl.parallel(out.shape[0], tl.Blocks(out.shape[1], TASK_ELEMENTS)):
+        total = tl.full([columns.length], 0.0, torch.float32)
+        for copy in range(copies):
             place = places[token, copy].load().to(torch.int64)
-            with tl.when((place >= 0) & (place < rows.shape[0])):
-                weight = weights[token, copy].load().to(torch.float32) if weights else 1.0
-                total.store(total.load() + rows[place, columns].load().to(torch.float32) * weight)
-        out[token, columns].store(total.load())
+            inside = (place >= 0) & (place < rows.shape[0])
+            row = rows[tl.where(inside, place, 0), columns].load().to(torch.float32)
+            total = total + tl.where(inside, row * weights[token, copy].load().to(torch.float32) if weights else row, 0.0)
+        out[token, columns].store(total)
 
 
-def sum_rows(tape: TapeBuilder, rows: View, places: View, weights: View | None, dtype: torch.dtype) -> View:
+def sum_rows(tape: TapeBuilder, rows: View, places: View, weights: View | None, dtype: torch.dtype) -> Any:
     """out[t] is the sum over k of rows[places[t, k]] · weights[t, k]."""
+    if places.shape[1] > MOST_COPIES or not rows.numel:
+        return NotImplemented
     out = tape.empty(dtype, (places.shape[0], rows.shape[1]))
     if out.numel:
-        weighted_rows.launch(tape, rows, places, weights, out, TASK_ELEMENTS)
+        weighted_rows.launch(tape, rows, places, weights, out, copies=places.shape[1])
     return out

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import ArgumentError, fits, require
-from foothill.fused.define import has_values
+from foothill.fused.checks import ArgumentError, fits
 
 UNLIMITED = 2**31 - 1
 COMPRESSED_SIZE = 2048
@@ -61,9 +60,8 @@ def check_compressed(mask: Tensor, mode: int) -> None:
     """These modes take one fixed triangle at any length, and the card trusts that it is one."""
     size = [COMPRESSED_SIZE * 3 // 2 if mode == 6 else COMPRESSED_SIZE, COMPRESSED_SIZE]
     check_shapes(mask, [size, [1, *size], [1, 1, *size]], f"with sparse_mode {mode}")
-    if has_values(mask):
-        (_, above), (below, _) = mask.view(size)[:2, :2].tolist()
-        require(
-            above and not below,
-            f"with sparse_mode {mode}, atten_mask must be triu(ones(2048, 2048), 1): True hides a position",
-        )
+    triangle = mask.view(size)
+    torch._assert_async(
+        triangle[0, 1] > triangle[1, 0],
+        f"with sparse_mode {mode}, atten_mask must be triu(ones(2048, 2048), 1): True hides a position",
+    )
