@@ -1,12 +1,11 @@
-"""What this machine can do at best, measured on as many threads as torch uses."""
+"""Calls that run at the machine's top rate on all of torch's threads, each with its work: values for `Case.peak`."""
 
 import functools
-import time
-from collections.abc import Callable
 
 import torch
 import torch_npu  # noqa: F401
 
+from benchmarks.harness import Call
 from foothill.kernel.llvm import jit, products
 from foothill.kernel.llvm.access import read, write
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant
@@ -14,14 +13,14 @@ from foothill.kernel.llvm.processor import host
 from foothill.runtime.replay import Replay
 from foothill.runtime.tape import KernelCall, TapeBuilder
 
-_STEPS = 500_000
+_STEPS = 100_000
 _STREAMS = 4  # that each thread reads at once; one alone does not keep the memory busy
 _BYTES_READ = 512 << 20  # far more than any cache
 
 
 @functools.cache
-def gigaflops(dtype: torch.dtype) -> float:
-    """Of nothing but multiply-adds in registers. A type with no instruction of its own gets the float32 figure."""
+def multiply_adds(dtype: torch.dtype) -> tuple[Call, float]:
+    """In registers alone, and counted in GFLOP. A type with no instruction of its own gets those of float32."""
     asm = Assembly(processor := host())
     product, lanes = products.choose(processor, dtype, dtype), processor.lanes
     memory = asm.named("load ptr, ptr %words")
@@ -33,13 +32,13 @@ def gigaflops(dtype: torch.dtype) -> float:
             total.set(products.accumulate(asm, product, total.get(), factor, factor))
     for total, place in zip(totals, places, strict=True):
         write(asm, place, total.get(), None)
-    seconds = _best_time(_on_every_thread(asm, torch.zeros(len(totals) * lanes)))
-    return 2 * _STEPS * len(totals) * lanes * product.group * torch.get_num_threads() / seconds / 1e9
+    call = _on_every_thread(asm, torch.zeros(len(totals) * lanes))
+    return call, 2 * _STEPS * len(totals) * lanes * product.group * torch.get_num_threads() / 1e9
 
 
 @functools.cache
-def gigabytes_read() -> float:
-    """A second, from main memory."""
+def reads() -> tuple[Call, float]:
+    """From main memory, counted in GB."""
     asm = Assembly(processor := host())
     lanes, threads = processor.lanes, torch.get_num_threads()
     length = _BYTES_READ // 4 // (threads * _STREAMS) // 1024 * 1024 + 5 * lanes
@@ -54,21 +53,12 @@ def gigabytes_read() -> float:
             seen.set(asm.binary("or", seen.get(), read(asm, address, torch.int32, lanes, None)))
     write(asm, memory, seen.get(), None)
     values = torch.ones(threads * _STREAMS * length, dtype=torch.int32, device="npu")
-    return values.nbytes / _best_time(_on_every_thread(asm, values)) / 1e9
+    return _on_every_thread(asm, values), values.nbytes / 1e9
 
 
-def _on_every_thread(asm: Assembly, memory: torch.Tensor) -> Callable[[], object]:
+def _on_every_thread(asm: Assembly, memory: torch.Tensor) -> Call:
     text = asm.text("@kernel(ptr %words, i64 %begin, i64 %end, ptr %scratch)")
     entry, tape = jit.load(jit.object_code(text, asm.processor)), TapeBuilder()
     view = tape.constant(memory)
     tape.steps.append(KernelCall("peak", entry, (view,), (view,), torch.get_num_threads(), 1, 0))
     return Replay(tape.finish([]), "cpu")
-
-
-def _best_time(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)

@@ -41,6 +41,9 @@ class Case:
     tolerance: float | None = None  # by default, set by the type of the result
     charges: Mapping[str, Call] = field(default_factory=dict)  # a call whose time is added to that contender's
     work: tuple[float, str] | None = None  # of one call, such as (2 * m * n * k / 1e9, "GFLOP"), to show a rate
+    peak: tuple[Call, float] | None = (
+        None  # a call at the machine's top rate, timed in turn with the others, and its work
+    )
 
 
 def compare(title: str, cases: Iterable[Case], seconds: float = 0.1) -> dict[str, dict[str, float]]:
@@ -59,10 +62,13 @@ def compare(title: str, cases: Iterable[Case], seconds: float = 0.1) -> dict[str
             print(f"{case.name}: values agree", flush=True)
             continue
         charges = {f"charge of {name}": call for name, call in case.charges.items()}
-        times = measure({**case.contenders, **charges}, settings.seconds or seconds)
+        peak = {"peak": case.peak[0]} if case.peak else {}
+        times = measure({**case.contenders, **charges, **peak}, settings.seconds or seconds)
         results[case.name] = {name: times[name] + times.get(f"charge of {name}", 0) for name in case.contenders}
         if case.work:
-            rates[case.name] = f"{case.work[0] / next(iter(times.values())):.1f} {case.work[1]}/s"
+            rate = case.work[0] / next(iter(times.values()))
+            share = f", {rate * times['peak'] / case.peak[1]:4.0%} of peak" if case.peak else ""
+            rates[case.name] = f"{rate:.1f} {case.work[1]}/s{share}"
     if results:
         print_table(_rows(results, rates))
     return results

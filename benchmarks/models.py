@@ -59,7 +59,8 @@ def cases(title: str, models: Mapping[str, Callable[[], Any]], dtype: torch.dtyp
             path = _runtimes.exported(make.__name__, model, inputs)
             contenders["ONNX Runtime"] = _runtimes.onnx_runtime(path, inputs)  # it has float32 kernels alone
             contenders["OpenVINO"] = _runtimes.open_vino(path, inputs, dtype)
-        yield Case(name, contenders, expected, TOLERANCES[dtype], work=(counter.get_total_flops() / 1e9, "GFLOP"))
+        work = counter.get_total_flops() / 1e9, "GFLOP"
+        yield Case(name, contenders, expected, TOLERANCES[dtype], work=work, peak=_peak.multiply_adds(dtype))
 
 
 def main() -> None:
@@ -68,5 +69,4 @@ def main() -> None:
     for kind, models in (("Models", _zoo.MODELS), ("Further models", _zoo.FURTHER_MODELS)):
         for dtype in TOLERANCES:
             title = f"{kind} in {str(dtype).removeprefix('torch.')}:"
-            if compare(title, cases(title, models, dtype), seconds=0.5):
-                print(f"\npeak: {_peak.gigaflops(dtype):.0f} GFLOP/s")
+            compare(title, cases(title, models, dtype), seconds=0.5)

@@ -140,6 +140,7 @@ class Dot(Value):
     left: Value
     right: Value
     start: Value | None
+    upcoming: Window | None = None  # a hint: this matrix is read next, so it is worth fetching meanwhile
     excess: int = 0  # added to each element of `right` first, by a target whose instruction takes it unsigned
 
 
@@ -154,6 +155,7 @@ class Pack(Value):
 @dataclass(eq=False)
 class Load(Value):
     window: Window
+    streams: bool = False  # a hint: this comes from main memory, and what lies after it is read next
 
 
 @dataclass(eq=False)

@@ -52,10 +52,11 @@ def full(shape: Sequence[Size], value: Operand, dtype: torch.dtype) -> Tile:
     return as_tile(value).to(dtype).expand(shape)
 
 
-def dot(left: Tile, right: Tile | Panels, start: Tile | None = None) -> Tile:
+def dot(left: Tile, right: Tile | Panels, start: Tile | None = None, upcoming: Ref | None = None) -> Tile:
     """`start + left @ right` for 2-D tiles. Float types accumulate in float32, and int8 in int32.
 
     Each element is summed in the order of the depth, whatever the sizes. The operands should fit the second cache.
+    `upcoming` is a hint: a matrix to fetch into that cache meanwhile. It is never read, so it may lie out of bounds.
     """
     if isinstance(right, Panels):
         if left.ndim != 2 or left.dtype not in (right.ref.dtype, right.format.left):
@@ -67,7 +68,9 @@ def dot(left: Tile, right: Tile | Panels, start: Tile | None = None) -> Tile:
     dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
     addend = None if start is None else start.to(dtype).expand((left.shape[0], columns)).value
     shape = (left.value.shape[0], to_dim(columns))
-    return Tile(tracing.current().add(ir.Dot(dtype, shape, left.value, right.value, addend)))
+    return Tile(
+        tracing.current().add(ir.Dot(dtype, shape, left.value, right.value, addend, upcoming and upcoming.window()))
+    )
 
 
 def _check_factors(left: Tile, right: Tile) -> None:

@@ -91,9 +91,10 @@ class Ref:
         shape, strides = tuple(map(to_dim, self.shape)), tuple(map(to_dim, self.strides))
         return ir.Window(self.buffer, to_dim(self.offset), shape, strides, self.share)
 
-    def load(self) -> Tile:
+    def load(self, streams: bool = False) -> Tile:
+        """`streams` is a hint that this comes from main memory, and that what lies after it is read next."""
         window = self.window()
-        return Tile(tracing.current().add(ir.Load(self.dtype, window.shape, window)))
+        return Tile(tracing.current().add(ir.Load(self.dtype, window.shape, window, streams)))
 
     def store(self, value: Operand) -> None:
         """Write `value`, broadcast to this shape and rounded to this type."""

@@ -60,6 +60,12 @@ class Panels:
         first_panel, first_group = columns.start // self.format.width, depth.start // self.format.group
         return replace(self, ref=self.ref[Span(first_panel, panels), Span(first_group, groups)], columns=columns.length)
 
+    def following(self) -> Ref:
+        """As much memory again, right after this: the next of the depth, and then the next columns."""
+        panels, groups, step = self.ref.shape
+        skip = (panels - 1) * self.ref.strides[0] + groups * step
+        return self.ref.as_strided((1, panels * groups * step), (0, 1), skip)
+
     def store(self, matrix: Tile) -> None:
         if matrix.ndim != 2:
             raise tracing.error(f"panels hold a 2-D tile, not one of rank {matrix.ndim}")

@@ -9,6 +9,8 @@ from foothill.kernel.llvm.arithmetic import cast
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant, type_name, vector
 from foothill.kernel.llvm.processor import CACHE_LINE
 
+BYTES_AHEAD = 8192  # enough to cover the latency of main memory
+
 
 class Ramp(NamedTuple):
     """The integers start, start + step, ..., kept in this form so that addresses stay recognisable."""
@@ -88,6 +90,10 @@ class Place:
         else:
             value = self._gather(mask)
         return cast(asm, value, self._dtype)
+
+    def fetch_ahead(self) -> None:
+        for offset in range(0, self._lanes * self._dtype.itemsize, CACHE_LINE):
+            prefetch(self._asm, self._asm.advance(self._address, constant(BYTES_AHEAD + offset), torch.uint8))
 
     def _load_shared(self, mask: Reg | None) -> Reg:
         asm = self._asm

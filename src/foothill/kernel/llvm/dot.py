@@ -1,10 +1,11 @@
 """Dots and packs as calls. Their routines are large, so each is compiled once and shared by every kernel."""
 
+from typing import Any
+
 from foothill.kernel import ir
 from foothill.kernel.llvm import multiply, pack, products
-from foothill.kernel.llvm.assembly import constant
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator
-from foothill.kernel.llvm.layouts import is_dense, window_of
+from foothill.kernel.llvm.layouts import dense_axis, is_dense, window_of
 from foothill.kernel.llvm.processor import Processor
 
 Routine = multiply.Multiply | pack.Pack
@@ -46,9 +47,22 @@ def emit_dot(code: Evaluator, target: ir.Window, dot: ir.Dot) -> None:
         start_row=ZERO if start is None else code.dim(start.strides[0]),
         result=code.address(target),
         result_row=code.dim(target.strides[0]),
-        streams=constant(is_packed and not isinstance(right.buffer, ir.Local)),
+        **_upcoming(code, dot.upcoming),
     )
     asm.call(routine.name, operands)
+
+
+def _upcoming(code: Evaluator, window: ir.Window | None) -> dict[str, Any]:
+    along = dense_axis(window) if window else None
+    if window is None or along is None:
+        return {"upcoming": "%words", "upcoming_runs": ZERO, "upcoming_length": ZERO, "upcoming_stride": ZERO}
+    size = window.buffer.dtype.itemsize
+    return {
+        "upcoming": code.address(window),
+        "upcoming_runs": code.dim(window.shape[1 - along]),
+        "upcoming_length": code.asm.binary("mul", code.dim(window.shape[along]), size),
+        "upcoming_stride": code.asm.binary("mul", code.dim(window.strides[1 - along]), size),
+    }
 
 
 def emit_pack(code: Evaluator, target: ir.Window, node: ir.Pack) -> None:

@@ -104,7 +104,10 @@ class Evaluator:
                 return self.position(value.operand, _operand_point(value, point))
             case ir.Load():
                 varies = any(p.lanes > 1 and stride != 0 for p, stride in zip(point, value.window.strides, strict=True))
-                return self.place(value.window, point).load(self.tail if varies else None)
+                place = self.place(value.window, point)
+                if value.streams:
+                    place.fetch_ahead()
+                return place.load(self.tail if varies else None)
             case ir.Gather():
                 indices = [self.position(index, point) for index in value.indices]
                 return self.place(value.window, indices, sized=True).load(self.mask(value.mask, point))

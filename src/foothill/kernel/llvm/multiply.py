@@ -35,7 +35,10 @@ class Operands(NamedTuple):
     start_row: Reg
     result: str
     result_row: Reg
-    streams: Reg  # 1 if the memory after each panel is the next to be needed, and is not in cache
+    upcoming: str  # memory to bring into the cache meanwhile: some runs of bytes, evenly spaced
+    upcoming_runs: Reg
+    upcoming_length: Reg
+    upcoming_stride: Reg
 
 
 class Multiply(NamedTuple):
@@ -75,7 +78,7 @@ class Multiply(NamedTuple):
                 start=result,
                 start_row=given.result_row,
                 result=result,
-                streams=_ZERO,
+                upcoming_runs=_ZERO,
             )
             asm.emit(f"call void {asm.call_text(self.name, last)}")
 
@@ -87,24 +90,52 @@ def _offset(asm: Assembly, address: str, dtype: torch.dtype, *terms: tuple[Reg |
     return address
 
 
+class _Fetcher:
+    """Walks through the upcoming memory a little at each step, so as to be through when the product is."""
+
+    def __init__(self, asm: Assembly, product: Product, given: Operands, steps: Reg) -> None:
+        self._asm, self._given = asm, given
+        self._run, self._within = Cell(asm, _ZERO), Cell(asm, _ZERO)
+        blocks = asm.binary("mul", asm.binary("udiv", given.rows, ROWS), _panels(asm, given))
+        fetches = _fetches(asm, product, products.vectors_across(asm.processor), ROWS)
+        turns = asm.maximum(asm.binary("mul", asm.binary("mul", blocks, steps), fetches), 1)
+        wanted = asm.binary("mul", given.upcoming_runs, given.upcoming_length)
+        self._pace = asm.minimum(
+            asm.binary("sdiv", asm.binary("add", wanted, asm.binary("sub", turns, 1)), turns), CACHE_LINE
+        )
+
+    def fetch(self) -> None:
+        asm, run, within = self._asm, self._run.get(), self._within.get()
+        prefetch(asm, asm.advance(self._given.upcoming, asm.binary("add", run, within), torch.uint8))
+        within = asm.binary("add", within, self._pace)
+        is_through = asm.binary("icmp sge", within, self._given.upcoming_length)
+        self._within.set(asm.select(is_through, 0, within))
+        self._run.set(asm.binary("add", run, asm.select(is_through, self._given.upcoming_stride, 0)))
+
+
+def _fetches(asm: Assembly, product: Product, vectors: int, height: int) -> int:
+    """Of one step. A few rows must fetch as many lines as they read, and whole blocks share that with the next."""
+    step_bytes = vectors * asm.processor.lanes * product.group * product.right.itemsize
+    return -(-step_bytes // (CACHE_LINE if height < ROWS else 2 * CACHE_LINE))
+
+
+def _panels(asm: Assembly, given: Operands) -> Reg:
+    width = products.panel_width(asm.processor)
+    return asm.binary("udiv", asm.binary("add", given.columns, width - 1), width)
+
+
 def _emit_whole_groups(asm: Assembly, product: Product, given: Operands) -> None:
     lanes, width = asm.processor.lanes, products.panel_width(asm.processor)
     steps = asm.binary("sdiv", given.depth, product.group)
-    # The blocks of rows share the work of fetching the next panel, a little at each step.
-    row_blocks = asm.maximum(asm.binary("sdiv", given.rows, ROWS), 1)
-    share = asm.binary(
-        "sdiv", asm.binary("add", row_blocks, width * product.group * product.right.itemsize - 1), row_blocks
-    )
-    pace = asm.binary("mul", asm.minimum(share, CACHE_LINE), given.streams)
+    fetcher = _Fetcher(asm, product, given, steps)
     with asm.loop(_ZERO, given.columns, width) as column:
         right = _offset(asm, given.right, product.right, (asm.binary("udiv", column, width), given.right_panel))
-        after = _offset(asm, right, product.right, (asm.binary("mul", steps, given.streams), given.right_step))
         columns = asm.minimum(asm.binary("sub", given.columns, column), width)
         needed = asm.binary("udiv", asm.binary("add", columns, lanes - 1), lanes)
         for vectors in range(products.vectors_across(asm.processor), 0, -1):
             with asm.when(asm.binary("icmp eq", needed, vectors)):
                 last_lanes = asm.binary("sub", columns, (vectors - 1) * lanes)
-                panel = _Panel(asm, product, given, right, column, steps, vectors, last_lanes, after, pace)
+                panel = _Panel(asm, product, given, right, column, steps, vectors, last_lanes, fetcher)
                 panel.emit()
 
 
@@ -119,11 +150,10 @@ class _Panel(NamedTuple):
     steps: Reg
     vectors: int
     last_lanes: Reg  # how much of the last vector lies inside the result
-    upcoming: str
-    pace: Reg  # bytes of `upcoming` to fetch at each step
+    fetcher: _Fetcher
 
     def emit(self) -> None:
-        asm, done, fetched = self.asm, Cell(self.asm, _ZERO), Cell(self.asm, _ZERO)
+        asm, done = self.asm, Cell(self.asm, _ZERO)
         mask = asm.first_lanes(self.last_lanes, asm.processor.lanes)
         masks = [*[None] * (self.vectors - 1), mask]
         zero = constant(0, self.product.total, asm.processor.lanes)
@@ -131,8 +161,8 @@ class _Panel(NamedTuple):
             with asm.loop(done.get(), asm.binary("sub", self.given.rows, height - 1), height) as row:
                 totals = [[Cell(asm, zero) for _ in masks] for _ in range(height)]
                 with asm.loop(_ZERO, self.steps) as step:
-                    prefetch(asm, asm.advance(self.upcoming, fetched.get(), torch.uint8))
-                    fetched.set(asm.binary("add", fetched.get(), self.pace))
+                    for _ in range(_fetches(asm, self.product, self.vectors, height)):
+                        self.fetcher.fetch()
                     self._step(row, step, totals, masks)
                 self._add_start(row, totals, masks)
                 self._finish(row, totals, masks)

@@ -53,19 +53,24 @@ def multiply(
 ) -> tl.Ref:
     """left @ right[:, columns], `block` of the depth at a time, in `total` or else in new scratch memory."""
 
-    def factor(depth: tl.Span) -> tl.Tile | tl.Panels:
+    def dot(depth: tl.Span, start: tl.Ref | None) -> tl.Tile:
+        factor: tl.Tile | tl.Panels
         if isinstance(right, tl.Panels):
-            return right[depth, columns]
-        if not packs:
-            return right[depth, columns].load()
-        panels = tl.Panels.local(right.dtype, depth.length, columns.length)
-        panels.store(right[depth, columns].load())
-        return panels
+            factor = right[depth, columns]
+            upcoming = factor.following()
+        else:
+            factor, is_last = right[depth, columns].load(), depth.start + block >= left.shape[1]
+            deeper = tl.Span(tl.where(is_last, 0, depth.start + block), depth.length)
+            upcoming = right[deeper, tl.Span(columns.start + tl.where(is_last, columns.length, 0), columns.length)]
+            if packs:
+                matrix, factor = factor, tl.Panels.local(right.dtype, depth.length, columns.length)
+                factor.store(matrix)
+        return tl.dot(left[:, depth].load(), factor, start and start.load(), upcoming)
 
     first = tl.Span(0, tl.minimum(left.shape[1], block))
-    start = tl.dot(left[:, first].load(), factor(first))
-    total = total or tl.local(start.dtype, start.shape)
-    total.store(start)
+    sums = dot(first, None)
+    total = total or tl.local(sums.dtype, sums.shape)
+    total.store(sums)
     for depth in parts(tl.Span(block, left.shape[1] - first.length), block):
-        total.store(tl.dot(left[:, depth].load(), factor(depth), total.load()))
+        total.store(dot(depth, total))
     return total

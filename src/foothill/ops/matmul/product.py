@@ -13,8 +13,8 @@ from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 16  # from here up, no choice that changes bits may look at the number of rows
 NARROW = 4  # a side this short would leave most of a block of accumulators idle
-LEFT_BYTES = 1 << 20  # of a task's rows, which are read again for each panel
-MOST_ROWS = 512
+LEFT_BYTES = 3 << 20  # of a task's rows, which are read again for each panel
+MOST_ROWS = 1024
 STEP_ELEMENTS = 32 << 10  # of the right operand, and of the sums, in one step
 STREAMED_ROWS = 16  # of a right operand that is read once, in place: about what the processor can fetch ahead in
 NEARBY_BYTES = 128 << 10  # a right operand this small stays in cache whatever its strides
@@ -60,7 +60,7 @@ def inner_products(
     for batch, columns in tl.parallel(batches, tl.Blocks(width, task_columns)):
         near = staged(left[batch, :height], torch.float32)
         lines = right[batch, : near.shape[1], columns].permute(1, 0)
-        totals = (lines[:, None].load() * near[None].load()).sum(2)
+        totals = (lines[:, None].load(streams=True) * near[None].load()).sum(2)
         finish(totals.permute(1, 0), result, (batch, slice(None), columns), function)
 
 
