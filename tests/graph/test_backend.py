@@ -152,6 +152,17 @@ def test_autocast(mode, tapes):
     assert len(tapes) == 1 and not torch.is_autocast_enabled("npu")
 
 
+@torch.no_grad()
+def test_autocast_casts_a_weight_only_when_it_has_changed(tapes):
+    layer, x = nn.Linear(64, 48, bias=False).npu(), torch.randn(20, 64, device="npu").bfloat16()
+    run = compiled(layer)
+    for _ in range(2):
+        layer.weight.data.normal_()
+        with torch.autocast("npu", torch.bfloat16):
+            assert_close(run(x), x.cpu().double() @ layer.weight.cpu().bfloat16().double().T, 1e-2)
+    assert list(map(names, tapes)) == [["matmul"]]
+
+
 def test_what_needs_values_runs_between_tapes(tapes):
     def function(x):
         with torch.autocast("npu", torch.bfloat16):

@@ -39,7 +39,8 @@ def trace_graph(module: fx.GraphModule, args: Sequence[Any], device: torch.devic
         return result
 
     inlined = inlined_compositions() if options.fuse else {}
-    inlined = {op: function for op, function in inlined.items() if op._schema.name not in options.unfused}
+    if options.unfused:
+        inlined = {op: function for op, function in inlined.items() if op._schema.name not in options.unfused}
     trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked=True)
     trace.leaves_grad_mode = grad_modes[1] if grad_modes[1] != grad_modes[0] else None
     return trace
@@ -87,7 +88,8 @@ def make_runner(
     builder = TapeBuilder()
     for tensor in tensors:
         view = builder.input(tensor.dtype, tensor.shape, tensor.stride())
-        view.slot.is_weight = options.fuse and options.keep_weights and isinstance(tensor, torch.nn.Parameter)
+        is_parameter = isinstance(tensor, torch.nn.Parameter) and not tensor.is_cpu  # only the device counts writes
+        view.slot.is_weight = options.fuse and options.keep_weights and is_parameter
     for call in trace.calls:
         for symbol in call.written:
             if symbol.storage < len(tensors):

@@ -16,6 +16,7 @@ from foothill.graph.nodes import Assembly, Extern, Given, Iota, Map, Need, Node,
 from foothill.graph.options import Options
 from foothill.graph.strides import Ints, dense, is_dense, order_of, same, translate, try_translate
 from foothill.graph.trace import Trace, find, replace
+from foothill.graph.weights import WeightCopies
 from foothill.ops.copy import copy
 from foothill.ops.registry import TAKES_EPILOGUE, Epilogue
 from foothill.runtime.schemas import leaves
@@ -50,6 +51,7 @@ class _Lowerer:
         self._live, self._fuses = live, fuses
         self._tape = TapeBuilder()  # its steps move to `items` as soon as they are made
         self._waiting: set[Node] = set()  # results whose calls have been put off
+        self._weights = WeightCopies()
 
     def visit(self, node: Node) -> None:
         if isinstance(node, Extern):
@@ -90,7 +92,7 @@ class _Lowerer:
         return tensor.node.memory
 
     def _flush(self, reads: Sequence[View]) -> None:
-        self.items.append(Fixed(self._tape.steps, [view.slot for view in reads]))
+        self.items.append(Fixed(self._weights.supply(self._tape.steps), [view.slot for view in reads]))
         self._tape.steps = []
 
     def _nest(self, source: Strided, target: Strided, fold: str | None = None, root: Node | None = None) -> Nest:
@@ -135,7 +137,7 @@ class _Lowerer:
             assert node.memory is not None
             (load,) = nests[0].loads
             node.memory = dataclasses.replace(node.memory, slot=load.slot, offset=load.offset)
-        elif nests:
+        elif nests and not (len(nests) == 1 and isinstance(node, Map) and self._weights.put_off(node, nests[0])):
             self._add(nests, node)
 
     def _allocate(self, node: Node, nests: list[Nest]) -> None:

@@ -1,5 +1,6 @@
 """Which operators have a kernel of ours."""
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
@@ -52,11 +53,16 @@ def takes_epilogue(*operators: OpOverload) -> Callable[[_Function], _Function]:
     return lowers(*operators)
 
 
-def load_lowerings() -> dict[OpOverload, Lowering]:
-    """`LOWERINGS`, once every module of this package has added to it. This imports the kernel compiler."""
+@functools.cache
+def _import_modules() -> None:
     package = importlib.import_module(__package__)
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
+
+
+def load_lowerings() -> dict[OpOverload, Lowering]:
+    """`LOWERINGS`, once every module of this package has added to it. This imports the kernel compiler."""
+    _import_modules()
     if current_target() == "triton":
         for operator in [
             op for op, lowering in LOWERINGS.items() if lowering.__module__.startswith(_LEFT_TO_LIBRARIES)
