@@ -40,7 +40,9 @@ def main():
     del os.environ["TRITON_INTERPRET"]  # Triton reads it when it is imported, so the compiling needs new processes
     with multiprocessing.get_context("spawn").Pool(int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))) as pool:
         faults = list(filter(None, pool.imap_unordered(compile_ahead, GENERATED.values())))
-    print(*faults[:3], f"{len(GENERATED) - len(faults)} of {len(GENERATED)} kernels compile for sm_80 and sm_90", sep="\n")
+    print(
+        *faults[:3], f"{len(GENERATED) - len(faults)} of {len(GENERATED)} kernels compile for sm_80 and sm_90", sep="\n"
+    )
     return int(status or bool(faults) or not GENERATED)
 
 

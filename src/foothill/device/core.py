@@ -6,7 +6,6 @@ import types
 import warnings
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from foothill.card import chips
 from foothill.device import autocast, dispatch, kernels, patches
@@ -47,7 +46,6 @@ def _register(module: types.ModuleType) -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]  # lazy modules
 
     native().set_device_count(count)
     native().register_device()

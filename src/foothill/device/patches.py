@@ -15,6 +15,8 @@ _stock_compile = torch._TorchCompileInductorWrapper.__call__
 
 
 def install() -> None:
+    # A lazy module's parameters refuse every method that is not on this list.
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
     torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 # The glue records device work under a scope that nothing else uses.
-_DEVICE_WORK = int(torch._C._profiler.RecordScope.STATIC_RUNTIME_OP)
+_DEVICE_WORK = torch._C._profiler.RecordScope.STATIC_RUNTIME_OP.value
 
 
 def device_work(events: Iterable[Any]) -> list[Any]:

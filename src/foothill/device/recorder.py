@@ -62,7 +62,7 @@ class Recorder:
 
     def add(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would return."""
-        if not self.items or self.items[-1] is not (self._pieces or [None])[-1]:
+        if not self._pieces or self.items[-1] is not self._pieces[-1]:
             self._pieces.append(Piece())
             self.items.append(self._pieces[-1])
         if isinstance(call, Tape):

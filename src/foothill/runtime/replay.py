@@ -41,7 +41,7 @@ class Replay(functools.partial):
         raw: bool = False,
     ) -> Replay:
         device = resolve_device(device)
-        places = output_devices and [resolve_device(each) for each in output_devices]
+        places = [resolve_device(each) for each in output_devices] if output_devices else None
         program = load_program(tape, device, places)
         divert = functools.partial(_divert, tape, {"device": device, "outputs": places}, program, overlapping, raw)
         replay = super().__new__(cls, native().bind_replay((program, divert)))

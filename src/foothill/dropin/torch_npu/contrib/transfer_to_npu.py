@@ -86,8 +86,8 @@ def _patch_tensors() -> None:
     _translate_arguments(torch.Tensor, _TENSOR_METHODS)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
     _translate_arguments(torch.nn.Module, ["npu", "to", "to_empty"])
-    for owner in (DeviceContext, torch.amp.autocast, torch.amp.GradScaler):
-        _translate_arguments(owner, ["__init__"])
+    for context in (DeviceContext, torch.amp.autocast, torch.amp.GradScaler):
+        _translate_arguments(context, ["__init__"])
     for name in ("Event", "Generator", "Stream"):
         setattr(torch, name, _translated_class(getattr(torch, name)))
     for owner, old, new in (

@@ -17,11 +17,10 @@ from torch_npu.npu.utils import (
 from foothill.device import streams as clocks
 from foothill.runtime.glue import native
 
-_NPU = int(torch._C._autograd.DeviceType.PrivateUse1)
-_TorchStream, _TorchEvent = torch.Stream, torch.Event
+_NPU = torch._C._autograd.DeviceType.PrivateUse1.value
 
 
-class Stream(_TorchStream):
+class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
         if not identity:
             index = _existing_index(device)
@@ -49,7 +48,7 @@ class Stream(_TorchStream):
         return f"<torch_npu.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
 
 
-class Event(_TorchEvent):
+class Event(torch.Event):
     _timed = False
     _recorded_at: int | None = None
 
@@ -105,7 +104,7 @@ class ExternalEvent:
 
 def _state(stream: torch.Stream | None) -> clocks.StreamState:
     stream = current_stream() if stream is None else stream
-    if not isinstance(stream, _TorchStream) or stream.device_type != _NPU:
+    if not isinstance(stream, torch.Stream) or stream.device_type != _NPU:
         raise TypeError(f"expected an npu stream, but got {stream!r}")
     return clocks.state(stream.device_index, stream.stream_id)
 
