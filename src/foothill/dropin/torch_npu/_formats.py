@@ -38,8 +38,6 @@ def _is_real(operator: str, tensor: Tensor) -> bool:
 
 def _format_for(tensor: Tensor, code: int, customize_dtype: int | None, input_dtype: int | None) -> Format:
     """`customize_dtype` is the type that NZ's blocks of 32 bytes are to be counted in."""
-    from foothill.fused.dtypes import dtype_of  # importing that package defines every fused operator
-
     name = format_named(code)
     if customize_dtype is None and input_dtype is None:
         return tiled.wanted_format(name)
