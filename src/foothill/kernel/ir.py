@@ -26,7 +26,7 @@ class KernelError(RuntimeError):
 
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(f"{source}: {message}" if source else message)
-        self.source = source
+        self.message, self.source = message, source
 
 
 @dataclass(eq=False)

@@ -171,6 +171,13 @@ def escaped_tensor(x, n):
     return last + 1  # here
 
 
+@raises(pypto.PyptoError, "used outside the loop")
+def escaped_index(x, n):
+    for i in pypto.loop(10):
+        x[i] = 0.0
+    x[i] = 1.0  # here
+
+
 @raises(ScopeError, "left with break")
 def broken_loop(x, n):
     for i in pypto.loop(10):  # here
@@ -189,6 +196,7 @@ def test_a_mistake_is_an_error_at_its_line(blamed, body, error, message):
     with pytest.raises(error, match=message) as caught:
         pypto.jit(body)(torch.zeros(10, 4), torch.tensor([1, 9, 10]))
     assert "# here" in blamed(caught) and blamed(caught).strip() in str(caught.value)
+    assert caught.value.__suppress_context__ or caught.value.__context__ is None
 
 
 def test_arguments_are_checked_against_annotations():
@@ -245,3 +253,15 @@ def test_what_a_kernel_leaves_unwritten_is_nan_and_not_old_memory():
         return out
 
     assert kernel(torch.ones(8)).isnan().tolist() == [False] * 6 + [True] * 2
+
+
+def test_tiles_that_no_thread_could_hold_are_refused():
+    @pypto.jit
+    def kernel(x):
+        for i in pypto.loop(2):
+            huge = pypto.zeros([1 << 40])
+            huge[i] = 1.0
+            x[i] = huge[1]
+
+    with pytest.raises(pypto.PyptoError, match="MiB of tiles"):
+        kernel(torch.zeros(2))

@@ -24,6 +24,10 @@ class PyptoError(ir.KernelError):
     def __init__(self, message: str, source: ir.Source | None = None) -> None:
         source = source or user_line()
         super().__init__(message + quoted(source), source)
+        self.message = message
+
+    def __reduce__(self) -> tuple[type, tuple[str, ir.Source | None]]:
+        return type(self), (self.message, self.source)
 
 
 class ShapeError(PyptoError, ValueError):

@@ -35,7 +35,7 @@ def fingerprint(value: Any) -> Hashable | None:
 
 
 def _key(value: Any, depth: int) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _OWN_KEYS:
         return value
     if kind is Tensor and value._place is None:

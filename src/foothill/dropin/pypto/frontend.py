@@ -71,6 +71,9 @@ class Kernel:
             raise AttributeError(f"a pypto kernel has no attribute {name!r}")
         return self._pypto_body if name == "__wrapped__" else getattr(self._pypto_body, name)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        return self  # as a function does, so that a module which holds a kernel can be copied
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             from pypto import compiling
@@ -83,8 +86,8 @@ class Kernel:
         try:
             results = (self._known or self._attach()).select(*args)
         except (_Unknown, TypeError):  # the second is for an argument that has no hash
-            results = self._learn(args)
-        return results[0] if len(results) == 1 else results or None
+            results = None
+        return launching.unpacked(self._learn(args) if results is None else results)
 
     @never_compiled
     def _fingerprint(self) -> Hashable:
@@ -113,7 +116,8 @@ class Kernel:
     def _call_slowly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self._profiles and not settings.watches and (bound := self._bind(args, kwargs)).kwargs == {}:
             return self(*bound.args)
-        program, given, _ = self.prepare(args, kwargs)
+        with settings.forgetting_golden_data_on_error():
+            program, given, _ = self.prepare(args, kwargs)
         return launching.unpacked(launching.launch(program, given, self._profiles))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:

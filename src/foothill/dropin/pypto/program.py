@@ -23,9 +23,10 @@ from foothill.kernel.rewrite import filtered
 from foothill.kernel.target import compile_function, current_target
 from foothill.kernel.verify import verify
 from foothill.runtime.replay import Replay, Selector
-from foothill.runtime.tape import AtenCall, Tape, TapeBuilder
+from foothill.runtime.tape import AtenCall, KernelCall, Tape, TapeBuilder
 
 PROGRAMS_KEPT = 512
+MOST_SCRATCH_BYTES = 1 << 30  # each thread takes this much, and keeps it
 Words = dict[ir.Node, Any]  # a view or a number for each parameter
 Argument = torch.Tensor | int
 
@@ -93,6 +94,11 @@ class Program:
                 if isinstance(buffer, ir.Temporary) and buffer not in words:
                     words[buffer] = tape.empty(buffer.dtype, [buffer.size])
             add_to(tape, words)
+        scratch = max((step.scratch_bytes for step in tape.steps if isinstance(step, KernelCall)), default=0)
+        if scratch > MOST_SCRATCH_BYTES:
+            raise PyptoError(
+                f"one iteration of {self.traced.name} holds {scratch >> 20} MiB of tiles: use smaller ones"
+            )
         if self.checks:
             report = torch.ops.foothill.pypto_raise_first.default
             tape.steps.append(AtenCall(report, (words[self.faults], self.checks_text), {}, ()))

@@ -53,9 +53,7 @@ def SetVerifyData(
     for name, item, golden in zip(names, data, goldens, strict=True):
         if golden is not None:
             check_alike(name, item, "its golden", golden)
-    settings.set_golden(
-        Golden(
-            [item._copy(name) for name, item in zip(names, data, strict=True)],
-            [golden and golden._copy(f"the golden of {name}") for name, golden in zip(names, goldens, strict=True)],
-        )
-    )
+    copies = [item._copy(name) for name, item in zip(names, data, strict=True)]
+    pairs = zip(names, goldens, strict=True)
+    expected = [None if golden is None else golden._copy(f"the golden of {name}") for name, golden in pairs]
+    settings.set_golden(Golden(copies, expected))

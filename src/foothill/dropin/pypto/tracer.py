@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from pypto.dtypes import type_name
-from pypto.errors import DTypeError, ShapeError, UnwrittenError
+from pypto.errors import DTypeError, PyptoError, ShapeError, UnwrittenError
 from pypto.language.builder import Builder, building, left_early
 from pypto.language.memory import Kind, Place, Storage, allocate
 from pypto.language.regions import Region
@@ -101,7 +101,12 @@ class Tracer:
 @contextlib.contextmanager
 def tracing_program(name: str) -> Iterator[Tracer]:
     with building() as builder:
-        yield Tracer(name, builder)
+        try:
+            yield Tracer(name, builder)
+        except ir.KernelError as error:
+            if type(error) is not ir.KernelError:
+                raise
+            raise PyptoError(error.message, error.source) from None  # the tile language's own complaints
 
 
 def check_declared(

@@ -1,7 +1,7 @@
 """Pointwise operations, reductions and matmul."""
 
 import builtins
-import math
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -74,7 +74,7 @@ floor, ceil, trunc = (_unary(name, getattr(tl, name), FLOATS) for name in ("floo
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, int | float) and exponent in range(1, LARGEST_UNROLLED_POWER + 1):
-        return elementwise("pow", lambda x: math.prod([x] * int(exponent), start=1), NUMBERS, input)
+        return elementwise("pow", lambda x: functools.reduce(operator.mul, [x] * int(exponent)), NUMBERS, input)
     return elementwise("pow", tl.power, FLOATS, input, exponent)
 
 

@@ -110,7 +110,7 @@ class Builder:
 def left_early(scope: Scope) -> ScopeError:
     return ScopeError(
         "this loop was left with break or return. Its body is traced once, so guard it with pypto.when() instead",
-        scope.node and scope.node.source,
+        scope.node.source if scope.node else None,
     )
 
 

@@ -120,7 +120,8 @@ class Place:
     def at(self, axis: int, index: Size, action: str) -> Place:
         """Only one position of an axis, which then has size 1."""
         safe = inside(index, 1, self.valid[axis], self._out_of_bounds(action, axis))
-        shape, valid = ((*sizes[:axis], 1, *sizes[axis + 1 :]) for sizes in (self.shape, self.valid))
+        shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
+        valid = (*self.valid[:axis], 1, *self.valid[axis + 1 :])
         if (along := self.axes[axis]) is None:
             return replace(self, shape=shape, valid=valid)
         starts = (*self.starts[:along], self.starts[along] + index, *self.starts[along + 1 :])

@@ -112,7 +112,7 @@ def _are_apart(prover: Prover, index: ir.Index, varies: Callable[[ir.Value], boo
             base = start.only(lambda other, atom=atom: other is atom or not varies(other))  # type: ignore[misc]
             low = min(prover.least(region.spans[axis][0] - base) for region in regions)
             high = max(prover.greatest(region.spans[axis][1] - base) for region in regions)
-            if high - low <= abs(step):
+            if high - low <= max(step, -step):
                 told.add(atom)
     return _tells(told, index)
 

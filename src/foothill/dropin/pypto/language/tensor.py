@@ -126,7 +126,7 @@ class Tensor:
 Operand = Tensor | Scalar
 
 
-def place_of(tensor: Tensor) -> Place:
+def place_of(tensor: Any) -> Place:
     builder = current()
     if not isinstance(tensor, Tensor):
         kind = f"{type(tensor).__module__}.{type(tensor).__name__}".removeprefix("builtins.")
@@ -200,11 +200,9 @@ def elementwise(name: str, compute: Callable[..., tl.Tile], accepts: Accepts, *o
     return Tensor.of(computed(result, torch.bool if result.dtype == torch.bool else dtype, shape, valid))
 
 
-def assign(target: Place, value: Operand) -> None:
+def assign(target: Place, value: Any) -> None:
     """Write the elements that are valid on both sides."""
-    if not isinstance(value, Tensor):
-        if not scalars.is_scalar(value):
-            place_of(value)  # type: ignore[arg-type]
+    if scalars.is_scalar(value):
         check_fits("the assignment", value, target.dtype)
         return target.store(scalars.operand(value))
     source = with_rank(place_of(value), len(target.shape))

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,12 +42,14 @@ def golden_arguments(program: Program) -> list[torch.Tensor]:
 
 def verified(program: Program, arguments: Sequence[Argument]) -> tuple[torch.Tensor, ...]:
     """The results of the native code, if every stage agrees. With no golden data, the traced program is the judge."""
+    golden = settings.take_golden()
     program.device(arguments)
-    verification = _Verification(program, arguments, settings.take_golden())
+    verification = _Verification(program, arguments, golden)
     if settings.options.enable_pass_verify:
         verification.compare(TRACED, verification.trace_run.values)
         functions = [program.for_compiler()]
-        for run in (*partition.PASSES, partition.split, *compiler.passes(host())):
+        passes: list[Callable[[ir.Function], Any]] = [*partition.PASSES, partition.split, *compiler.passes(host())]
+        for run in passes:
             try:
                 functions = [made for function in functions for made in _listed(run(function))]
                 values = _Run(program, verification.initial, functions).values
@@ -168,7 +170,10 @@ class _Verification:
         if stage == TRACED:
             return f"The kernel {name} is at fault: it is wrong as traced, before any compiler pass."
         if stage == NATIVE:
-            return f"The compiler is at fault, not the kernel: {name} is right until it runs as native code."
+            return (
+                f"The compiler is at fault, not the kernel: {name} is right until it runs as native code. If the "
+                "differences are small, the kernel may only be sensitive to rounding: the interpreter sums in float64."
+            )
         return f"The pass {stage} is at fault, not the kernel: {name} is right before that pass, and wrong after it."
 
     def _mismatch(self, stage: str, item: Parameter, got: torch.Tensor) -> Mismatch | None:
