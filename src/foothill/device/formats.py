@@ -67,7 +67,7 @@ _NCHW_AXES = {1: "C", 2: "CH", 3: "CHW", 4: "NCHW"}
 
 
 def format_named(code: int) -> Format:
-    if code not in (*BASE_FORMATS, *TILINGS):
+    if code not in TILINGS and code not in BASE_FORMATS:
         known = ", ".join(f"{name} ({name.value})" for name in sorted((*BASE_FORMATS, *TILINGS)))
         raise RuntimeError(f"unknown storage format {code}: the formats are {known}")
     return Format(code)

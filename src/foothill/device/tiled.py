@@ -64,23 +64,22 @@ def convert(tensor: Tensor, name: Format) -> Tensor:
     record = record_of(tensor)
     if record.tiled and name in TILINGS and base_format(record.format) is not base_format(name):
         raise RuntimeError(f"unsupported cast from {record.format} to {name}: cast to a base format first")
-    with internal(HiddenFrom.RULES):
-        plain = native().with_storage(tensor, _plain_bytes(tensor, keep=False)) if record.tiled else tensor
-        if record.tiled and name not in TILINGS:
-            set_record(plain, record._replace(format=corrected(name, record.sizes)))
-            return plain
-        shape = _storage_shape(plain, record)
-        if shape is None:
-            plain = plain.clone(memory_format=torch.contiguous_format)
-            shape = tuple(plain.shape)
-        converted = empty_with_format(shape, name, tensor.dtype, tensor.device)
-        if not converted.numel():
-            return converted
-        if is_tiled(converted):
-            _store(converted, native().bytes_of(plain))
-        else:
-            native().bytes_of(converted).copy_(native().bytes_of(plain)[: converted.nbytes])
-        return native().with_storage(plain, converted)
+    if record.tiled:
+        tensor = native().with_storage(tensor, _plain_bytes(tensor, keep=False))
+        if name not in TILINGS:
+            set_record(tensor, record._replace(format=corrected(name, record.sizes)))
+            return tensor
+    shape = _storage_shape(tensor, record)
+    if shape is None or not tensor.numel() or corrected(name, shape) not in TILINGS:
+        with internal(HiddenFrom.RULES):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        shape = tuple(tensor.shape)
+        if not tensor.numel() or corrected(name, shape) not in TILINGS:
+            return tensor
+    record = Record(name, tensor.itemsize, shape, dense_strides(shape))
+    (tiles,) = _tile_tape(record, tensor.device)(native().bytes_of(tensor))
+    set_record(tiles, record)
+    return native().with_storage(tensor, tiles)
 
 
 def _storage_shape(tensor: Tensor, record: Record) -> tuple[int, ...] | None:
@@ -290,6 +289,11 @@ def _zero(tape: TapeBuilder, dtype: torch.dtype, shape: Sequence[int]) -> View:
     return tape.constant(torch.zeros((), dtype=dtype, device="cpu")).expand(shape)
 
 
+def _zero_padding(tape: TapeBuilder, record: Record, storage: View) -> None:
+    for starts, shape in record.layout.padding():
+        _write(tape, record, storage, starts, _zero(tape, storage.dtype, shape))
+
+
 @_tapes
 def _untile_tape(record: Record, device: torch.device, keep: bool) -> Replay:
     """A kept copy ends in zeros to be as long as the storage, since `torch.save` views all of that as bytes."""
@@ -327,11 +331,20 @@ def _write_tape(
 
 
 @_tapes
+def _tile_tape(record: Record, device: torch.device) -> Replay:
+    tape = TapeBuilder()
+    plain = _storage_input(tape, record._replace(format=Format.ND))
+    storage = tape.empty(plain.dtype, (record.layout.numel,))
+    with named(tape, views.CONVERSION):
+        _write(tape, record, storage, [0] * len(record.sizes), plain.as_strided(record.sizes, record.strides))
+        _zero_padding(tape, record, storage)
+    return Replay(tape.finish([storage]), device, raw=True)
+
+
+@_tapes
 def _padding_tape(record: Record, device: torch.device) -> Replay:
     tape = TapeBuilder()
-    storage = _storage_input(tape, record)
-    for starts, shape in record.layout.padding():
-        _write(tape, record, storage, starts, _zero(tape, storage.dtype, shape))
+    _zero_padding(tape, record, _storage_input(tape, record))
     return Replay(tape.finish([]), device, raw=True)
 
 

@@ -64,7 +64,9 @@ def _cast(tensor: Tensor, code: int, *, customize_dtype: int | None = None, inpu
     name = _format_for(tensor, code, customize_dtype, input_dtype)
     if not _is_real("npu_format_cast", tensor):
         return tensor.clone()
-    return tensor if tiled.relabel_format(tensor, name) else _Convert.apply(tensor, name)
+    if tiled.relabel_format(tensor, name):
+        return tensor
+    return _Convert.apply(tensor, name) if tensor.requires_grad else tiled.convert(tensor, name)
 
 
 def _cast_like(tensor: Tensor, other: Tensor, **types: int | None) -> Tensor:
