@@ -30,3 +30,20 @@ def test_any_layout_is_copied_exactly_and_nothing_else_is_written(seed):
     copy(tape, *(tape.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in (source, target)))
     Replay(tape.finish([]), torch.device("cpu"))(source, target)
     assert torch.equal(base, want)
+
+
+@pytest.mark.parametrize(
+    "shape, order, dtype",
+    [
+        ((777, 1031), (1, 0), torch.int16),
+        ((3, 2051, 47), (0, 2, 1), torch.float32),
+        ((530, 3, 17, 21), (3, 1, 2, 0), torch.int16),
+        ((3100, 3500), (1, 0), torch.int16),  # large enough to be written past the cache
+    ],
+)
+def test_large_transposes_are_exact(shape, order, dtype):
+    source = torch.randint(30000, shape, dtype=dtype).permute(order)
+    tape = TapeBuilder()
+    target = tape.empty(dtype, source.shape)
+    copy(tape, tape.input(dtype, source.shape, source.stride()), target)
+    assert torch.equal(Replay(tape.finish([target]), "cpu")(source)[0], source)

@@ -53,10 +53,11 @@ def tasks_per_run(tasks: int, work: float) -> int:
 def streamable_buffers(function: ir.Function) -> set[ir.Buffer]:
     """Those that a kernel bound by memory only writes, in long runs."""
     nodes = list(ir.walk(function.body))
-    if any(isinstance(node, ir.Dot | ir.Pack) or transposing_source(node) for node in nodes):
+    if any(isinstance(node, ir.Dot | ir.Pack) for node in nodes):
         return set()
     written = {buffer for buffer in ir.written_buffers(function.body) if not isinstance(buffer, ir.Local)}
-    return written - {node.window.buffer for node in nodes if isinstance(node, ir.Read)}
+    transposed = {node.window.buffer for node in nodes if isinstance(node, ir.Store) and transposing_source(node)}
+    return written - transposed - {node.window.buffer for node in nodes if isinstance(node, ir.Read)}
 
 
 def streamed_buffers(
