@@ -6,6 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,9 +15,11 @@ import pypto
 import torch
 import torch.nn.functional as F
 import torch_npu
-from mindiesd.compilation import MindieSDBackend
 
 from benchmarks.harness import Call, Case, compare, duration, print_table, settings
+from foothill.graph.composition import lower_composition
+from foothill.runtime.replay import Replay
+from foothill.runtime.tape import TapeBuilder
 
 TUTORIAL = Path(__file__).parents[1] / "docs" / "pypto.md"
 TYPES = {torch.float32: ("fp32", pypto.DT_FP32), torch.bfloat16: ("bf16", pypto.DT_BF16)}
@@ -48,17 +51,18 @@ def softmax(x: torch.Tensor) -> torch.Tensor:
     return x.softmax(1)
 
 
-def fused(function: Any) -> Any:
-    """What the graph compiler makes of a function."""
-    torch._dynamo.reset()
-    return torch.compile(function, backend=MindieSDBackend(), dynamic=False)
+def fused(function: Any, *examples: torch.Tensor) -> Any:
+    """What the graph compiler makes of a function, as a bare tape, so that no cost of Dynamo's counts against it."""
+    tape = TapeBuilder()
+    views = [tape.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in examples]
+    return Replay(tape.finish([lower_composition(tape, function, views, {})]), "npu")
 
 
 def row_kernels(kernels: SimpleNamespace) -> Iterator[Case]:
     for dtype, (_, data_type) in TYPES.items():
         for shape in ((256, 1024), (4096, 1024), (1024, 3072)):
             x, up, residual = torch.randn(3, *shape).to(dtype)
-            yield case("softmax", kernels.softmax, fused(softmax), softmax, x)
+            yield case("softmax", kernels.softmax, fused(softmax, x), softmax, x)
             yield case(
                 "RMSNorm",
                 kernels.make_rms_norm(shape[1], data_type),
@@ -68,7 +72,8 @@ def row_kernels(kernels: SimpleNamespace) -> Iterator[Case]:
                 up[0],
             )
             gated = lambda *tensors: kernels.gated_residual(*tensors, 0.5)  # noqa: E731
-            yield case("gated residual", gated, fused(gated_residual), gated_residual, x, up, residual)
+            library = fused(gated_residual, x, up, residual)
+            yield case("gated residual", gated, library, gated_residual, x, up, residual)
 
 
 def products(kernels: SimpleNamespace) -> Iterator[Case]:
@@ -109,21 +114,24 @@ def overheads(kernels: SimpleNamespace) -> Iterator[Case]:
 
 def first_calls(kernels: SimpleNamespace) -> None:
     """Sizes are compiled in, so sizes that differ from run to run make the disk cache miss."""
-    odd = 1000 + time.time_ns() % 997
-    calls: dict[str, tuple[Any, ...]] = {
-        "softmax, 16 iterations": (kernels.softmax, torch.randn(64, odd)),
-        "softmax, 4096 iterations": (kernels.softmax, torch.randn(16384, odd)),
-        "matmul": (kernels.matmul, torch.randn(200, odd), torch.randn(odd, 300)),
-        "causal attention": (kernels.attention, *torch.randn(3, 1, odd, 64), True),
+    odd = 1001 + time.time_ns() % 997 * 4
+
+    def compile_only(rows: int) -> None:
+        x = torch.empty(1, odd).expand(rows, odd)
+        kernels.softmax.prepare([x], {})[0].runner(x)
+
+    calls: dict[str, Call] = {
+        "softmax": partial(kernels.softmax, torch.randn(64, odd)),
+        "matmul": partial(kernels.matmul, torch.randn(200, odd), torch.randn(odd, 300)),
+        "causal attention": partial(kernels.attention, *torch.randn(3, 1, odd, 64), True),
+        "compiling softmax for 16 iterations": partial(compile_only, 16 * kernels.ROWS),
+        "compiling softmax for 16,000,000": partial(compile_only, 16_000_000 * kernels.ROWS),
     }
-    rows = [["first call, less a later one", "time"]]
-    for name, (kernel, *arguments) in calls.items():
-        times = []
-        for _ in range(2):
-            start = time.perf_counter()
-            kernel(*arguments)
-            times.append(time.perf_counter() - start)
-        rows.append([name, duration(times[0] - times[1])])
+    rows = [["first call with a new shape", "time"]]
+    for name, call in calls.items():
+        start = time.perf_counter()
+        call()
+        rows.append([name, duration(time.perf_counter() - start)])
     print()
     print_table(rows)
 
