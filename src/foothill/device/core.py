@@ -8,7 +8,13 @@ import warnings
 import torch
 
 from foothill.card import chips
-from foothill.device import autocast, dispatch, kernels, patches
+from foothill.device import (
+    autocast,
+    batch_norm,  # noqa: F401 (it adds kernels)
+    dispatch,
+    kernels,
+    patches,
+)
 from foothill.runtime.build import BuildError
 from foothill.runtime.glue import native
 

@@ -119,7 +119,7 @@ def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
 def _register_lowerings() -> None:
     """Runs at the device's first call, so that activation need not import the kernel compiler."""
     with plans.outside_the_call():
-        import foothill.graph.eager  # noqa: F401 (it adds lowerings)
+        from foothill.graph import eager, widened  # noqa: F401 (they add lowerings)
 
         for op in tuple(load_lowerings()):
             _register(op)

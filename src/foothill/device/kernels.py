@@ -20,7 +20,7 @@ def install(library: torch.library.Library) -> None:
             library.impl(name, kernel, "AutogradPrivateUse1")
 
 
-def _serves(name: str, differentiable: bool = False) -> Callable[[_Function], _Function]:
+def serves(name: str, differentiable: bool = False) -> Callable[[_Function], _Function]:
     def register(kernel: _Function) -> _Function:
         KERNELS[f"aten::{name}"] = never_compiled(kernel), differentiable
         return kernel
@@ -28,24 +28,24 @@ def _serves(name: str, differentiable: bool = False) -> Callable[[_Function], _F
     return register
 
 
-@_serves("set_")
+@serves("set_")
 def _set_empty(tensor: Tensor) -> Tensor:
     """The CPU's kernel would give it a CPU storage."""
     return tensor.set_(torch.UntypedStorage(device=tensor.device), 0, (0,), (1,))
 
 
-@_serves("record_stream")
+@serves("record_stream")
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     """A stream's work is over before a tensor can be freed, so its memory needs no holding back."""
 
 
-@_serves("_lazy_clone")
+@serves("_lazy_clone")
 def _lazy_clone(tensor: Tensor) -> Tensor:
     """Copy-on-write would hide the storage's format and its count of writes."""
     return tensor.clone()
 
 
-@_serves("_has_compatible_shallow_copy_type", differentiable=True)
+@serves("_has_compatible_shallow_copy_type", differentiable=True)
 def _takes_data_of(tensor: Tensor, source: Tensor) -> bool:
     """Lets `Module.to` move a parameter in place, so that tied weights and optimizers keep it."""
     dense = torch._C.DispatchKey.Dense
@@ -59,7 +59,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@_serves("_thnn_fused_lstm_cell", differentiable=True)
+@serves("_thnn_fused_lstm_cell", differentiable=True)
 def _lstm_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
@@ -74,7 +74,7 @@ def _lstm_cell(
     return emit * cell.tanh(), cell, torch.cat([admit, forget, candidate, emit], dim=1)
 
 
-@_serves("_thnn_fused_gru_cell", differentiable=True)
+@serves("_thnn_fused_gru_cell", differentiable=True)
 def _gru_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,

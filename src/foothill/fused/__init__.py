@@ -11,6 +11,7 @@ from foothill.fused import (  # noqa: F401
     mla,
     moe,
     norms,
+    plain,
     quantise,
     rotary,
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foothill.fused.checks import FLOATS, check_broadcast, check_choice, check_dim, check_tensor, require, unbuilt
 from foothill.fused.define import fused_op
+from foothill.fused.schema import Written
 
 
 def halves(name: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -98,3 +99,16 @@ def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1.0, fixed
     check_broadcast("mask", mask, x.shape)
     unbuilt(fixed_triu_mask=fixed_triu_mask)
     return (x.float() * scale).masked_fill(mask, -10000.0).softmax(-1).to(x.dtype)
+
+
+@fused_op()
+def npu_silu_(self: Written) -> Written:
+    """SiLU, in place."""
+    return self.copy_(npu_silu(self))
+
+
+@fused_op(differentiable=True)
+def npu_mish(self: Tensor) -> Tensor:
+    """Mish."""
+    check_tensor("self", self, FLOATS)
+    return F.mish(self.float()).to(self.dtype)

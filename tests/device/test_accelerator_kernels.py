@@ -1,0 +1,42 @@
+"""Operators that the card has and torch's CPU lacks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_npu  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: torch.cdist(x, x + 1, p=1),
+        lambda x: F.interpolate(x, size=(3, 3), mode="bilinear", antialias=True),
+    ],
+)
+def test_half_types_run_in_float32(function):
+    x = torch.randn(2, 4, 4, 6, generator=torch.Generator().manual_seed(0)).half()
+    results = []
+    for leaf in (x.to("npu").requires_grad_(), x.double().requires_grad_()):
+        y = function(leaf)
+        assert y.dtype == leaf.dtype
+        results.append([y.cpu().double(), torch.autograd.grad(y.sum(), leaf)[0].cpu().double()])
+    torch.testing.assert_close(*results, rtol=5e-3, atol=5e-3)
+
+
+def test_the_pieces_of_sync_batch_norm_make_batch_norm():
+    torch.manual_seed(0)
+    x, dy, (weight, bias) = torch.randn(5, 3, 4), torch.randn(5, 3, 4), torch.randn(2, 3)
+    exact = [tensor.double().requires_grad_() for tensor in (x, weight, bias)]
+    running = torch.zeros(3).double(), torch.ones(3).double()
+    y = F.batch_norm(exact[0], *running, *exact[1:], training=True)
+    expected = [y, *running, *torch.autograd.grad(y, exact, dy.double())]
+
+    x, dy, weight, bias, counts = (tensor.to("npu") for tensor in (x, dy, weight, bias, torch.tensor([8, 12])))
+    running = torch.zeros(3, device="npu"), torch.ones(3, device="npu")
+    means, rstds = map(torch.stack, zip(*(torch.batch_norm_stats(part, 1e-5) for part in x.split([2, 3])), strict=True))
+    mean, rstd = torch.batch_norm_gather_stats_with_counts(x, means, rstds, *running, 0.1, 1e-5, counts)
+    *sums, d_weight, d_bias = torch.batch_norm_backward_reduce(dy, x, mean, rstd, weight, True, True, True)
+    dx = torch.batch_norm_backward_elemt(dy, x, mean, rstd, weight, *sums, counts)
+    got = [torch.batch_norm_elemt(x, weight, bias, mean, rstd, 1e-5), *running, dx, d_weight, d_bias]
+    torch.testing.assert_close([tensor.cpu().double() for tensor in got], expected, rtol=1e-4, atol=1e-5)
