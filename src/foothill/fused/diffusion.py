@@ -104,6 +104,24 @@ def attention(
     return from_bnsd(attend(Attention(query, key, value, scale, mask), layout).out, layout)
 
 
+@fused_op(namespace="mindiesd")
+def attend_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    chosen: Tensor,
+    block_size: int,
+    scale: float,
+    visible: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """`attention` over BNSD tensors, within the `chosen` pairs of blocks: [B, N, query blocks, key blocks]."""
+    query, key, value = _heads(query, key, value, "BNSD")
+    check_tensor("visible", visible, [torch.bool], [4])
+    bias = None if visible is None else torch.where(visible, query.new_zeros(()), -torch.inf)
+    return torch.ops.foothill.flash_attention_in_blocks(query, key, value, bias, scale, causal, chosen, block_size)
+
+
 @fused_op(namespace="mindiesd", differentiable=True, depends="lengths")
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, query_ends: list[int], key_ends: list[int], scale: float, causal: bool

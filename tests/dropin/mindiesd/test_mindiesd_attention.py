@@ -222,7 +222,7 @@ def test_operators_are_well_formed():
         (ops.adaln, (q[0], row, row)),
         (ops.attention, (q, k, v, "BSND", 0.3)),
         (ops.packed_attention, (q[0], k[0], v[0], [1, 2], [1, 2], 0.3, True)),
-        (ops.attend_blocks, (q, k, v, torch.ones(1, 2, 2, 2, dtype=torch.bool).npu(), 4, 0.3)),
+        (ops.attend_blocks, (q, k, v, torch.ones(1, 2, 1, 1, dtype=torch.bool).npu(), 128, 0.3)),
         (ops.round_to_float8, (q.half(), 4)),
     ]:
         torch.library.opcheck(op.default, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -65,6 +65,45 @@ def _forward(tape: TapeBuilder, query: View, key: View, value: View, bias: View 
     return out, lse, largest
 
 
+def _check_blocks(query: Any, key: Any, chosen: Any, side: int) -> None:
+    require(side > 0 and side % 128 == 0, f"the block size must be a multiple of 128, but is {side}")
+    blocks = [-(-x.shape[2] // side) for x in (query, key)]
+    check_tensor("chosen", chosen, [torch.bool], shape=[*query.shape[:2], *blocks])
+
+
+@fused_op(namespace="foothill", depends="values")
+def flash_attention_in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    causal: bool,
+    chosen: Tensor,
+    side: int,
+) -> Tensor:
+    """Attention over the squares of the score matrix that are `chosen`. A query that sees no key gives zeros."""
+    shape = _check(query, key, value, bias)
+    _check_blocks(query, key, chosen, side)
+    require(not has_values(query), "only its kernel computes this operator")
+    return query.new_empty(shape)
+
+
+@lowers(torch.ops.foothill.flash_attention_in_blocks.default)
+def _forward_in_blocks(
+    tape: TapeBuilder, query: View, key: View, value: View, bias: View | None, scale: float, causal: bool, chosen: View,
+    side: int,
+) -> View:  # fmt: skip
+    from foothill.ops.attention.forward import Outputs, Sparsity, attend
+
+    shape = _check(query, key, value, bias)
+    _check_blocks(query, key, chosen, side)
+    problem = _problem(query, key, value, bias, scale)
+    outputs = Outputs(tape.empty(query.dtype, shape), None, tape.empty(torch.float32, shape[:3]))
+    attend(tape, problem._replace(after=0) if causal else problem, outputs, Sparsity(chosen, side))
+    return outputs.out
+
+
 def _check_saved(shape: tuple[int, ...], dtype: torch.dtype, out: Any, lse: Any, upstream: Any) -> None:
     check_tensor("out", out, [dtype], shape=shape)
     check_tensor("upstream", upstream, [dtype], shape=shape)

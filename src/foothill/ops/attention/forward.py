@@ -1,5 +1,6 @@
 """Flash attention: a running softmax over blocks of keys, so that the score matrix never exists."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ def attention(
     scale: tl.Tile,
     band: tuple[tl.Tile, tl.Tile] | None,
     blocks: tuple[tl.Tile, tl.Tile],
+    chosen: tl.Ref | None,
     *,
     few_rows: bool,
     scales_first: bool,
@@ -51,29 +53,33 @@ def attention(
         late_scale = 1.0 if scales_first else scale
         rate = late_scale * math.log2(math.e)
         for block in tl.loop(tl.Blocks(seen.length, blocks[1])):
-            keys = tl.Span(seen.start + block.start, block.length)
-            key_tile, values = key[batch, head, keys].load(), value[batch, head, keys]
-            scores = tl.variable((queries.unsqueeze(1) * key_tile).sum(2) if few_rows else tl.dot(key_tile, queries))
-            if scales_first:
-                scores.store(scores.load() * scale + (bias[(*at, keys)].permute(*order).load() if bias else 0.0))
-            if band:
-                Band(*band).hide_outside(scores, rows, keys, key_axis)
+            pair = (batch, head, member, rows.start // blocks[1], block.start // blocks[1]) if chosen else ()
+            with tl.when(chosen[pair].load()) if chosen else contextlib.nullcontext():
+                keys = tl.Span(seen.start + block.start, block.length)
+                key_tile, values = key[batch, head, keys].load(), value[batch, head, keys]
+                scores = tl.variable(
+                    (queries.unsqueeze(1) * key_tile).sum(2) if few_rows else tl.dot(key_tile, queries)
+                )
+                if scales_first:
+                    scores.store(scores.load() * scale + (bias[(*at, keys)].permute(*order).load() if bias else 0.0))
+                if band:
+                    Band(*band).hide_outside(scores, rows, keys, key_axis)
 
-            grown = tl.variable(tl.maximum(largest.load(), scores.load().max(key_axis)))
-            shift = tl.variable(or_zero(grown.load())).load()
-            decay = tl.variable(tl.exp2((largest.load() - shift) * rate)).load()
-            largest.store(grown.load())
-            scores.store(tl.exp2((scores.load() - shift.unsqueeze(key_axis)) * rate))
-            total.store(tl.fma(total.load(), decay, scores.load().sum(key_axis)))
-            blend.store(blend.load() * decay.unsqueeze(key_axis))
-            if few_rows:
-                blend.store(blend.load() + (scores.load().unsqueeze(2) * values.load()).sum(1))
-            elif in_pairs:
-                weights = tl.Panels.local(value.dtype, *scores.shape)
-                weights.store(scores.load())
-                blend.store(tl.dot(values.permute(1, 0).load(), weights, blend.load()))
-            else:
-                blend.store(tl.dot(values.permute(1, 0).load(), scores.load(), blend.load()))
+                grown = tl.variable(tl.maximum(largest.load(), scores.load().max(key_axis)))
+                shift = tl.variable(or_zero(grown.load())).load()
+                decay = tl.variable(tl.exp2((largest.load() - shift) * rate)).load()
+                largest.store(grown.load())
+                scores.store(tl.exp2((scores.load() - shift.unsqueeze(key_axis)) * rate))
+                total.store(tl.fma(total.load(), decay, scores.load().sum(key_axis)))
+                blend.store(blend.load() * decay.unsqueeze(key_axis))
+                if few_rows:
+                    blend.store(blend.load() + (scores.load().unsqueeze(2) * values.load()).sum(1))
+                elif in_pairs:
+                    weights = tl.Panels.local(value.dtype, *scores.shape)
+                    weights.store(scores.load())
+                    blend.store(tl.dot(values.permute(1, 0).load(), weights, blend.load()))
+                else:
+                    blend.store(tl.dot(values.permute(1, 0).load(), scores.load(), blend.load()))
 
         divisor = tl.where(total.load() == 0, 1.0, total.load())
         out[at].permute(*order).store(blend.load() * (1.0 / divisor).unsqueeze(key_axis))
@@ -82,7 +88,14 @@ def attention(
             largest_out[at].store(largest.load() * late_scale)
 
 
-def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs) -> None:
+class Sparsity(NamedTuple):
+    """Which squares of the score matrix to compute. It goes with a band that has no limit `before`."""
+
+    chosen: View  # [batch, heads, blocks of rows, blocks of keys] in bool
+    side: int  # a multiple of ROW_BLOCK
+
+
+def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs, sparsity: Sparsity | None = None) -> None:
     rows, keys = problem.query.shape[2], problem.key.shape[2]
     key, value = problem.key, problem.value
     band = None if problem.before >= rows - 1 and problem.after >= keys - 1 else (problem.before, problem.after)
@@ -92,13 +105,13 @@ def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs) -> None:
             return None
         view = problem.grouped(view)
         # When decoding, the heads of a group are the rows of one tile, so their keys are read once.
-        return view.permute([0, 1, 3, 2, *range(4, view.ndim)]) if rows == 1 and band is None else view
+        return view.permute([0, 1, 3, 2, *range(4, view.ndim)]) if rows == 1 and not (band or sparsity) else view
 
     query = per_row(problem.query)
     assert query is not None
     if query.shape[2] * query.shape[3] > 2 * ROW_BLOCK:
         key, value = _ready_for_dot(tape, key, value)
-    blocks = (min(ROW_BLOCK, query.shape[3]), even_block(keys, KEY_BLOCK, 12))
+    blocks = (min(ROW_BLOCK, query.shape[3]), sparsity.side if sparsity else even_block(keys, KEY_BLOCK, 12))
     attention.launch(
         tape,
         (query, key, value, per_row(problem.bias)),
@@ -106,6 +119,7 @@ def attend(tape: TapeBuilder, problem: Problem, outputs: Outputs) -> None:
         float(problem.scale),
         band and tuple(min(edge, UNLIMITED) for edge in band),
         blocks,
+        per_row(sparsity.chosen) if sparsity else None,
         few_rows=query.shape[3] <= FEW_ROWS,
         scales_first=problem.bias is not None or not 1e-20 < problem.scale < 1e20,
     )

@@ -8,7 +8,7 @@ from mindiesd.layers.flash_attn.sparse_flash_attn import sparse_attention
 from mindiesd.layers.norm import RMSNorm, fast_layernorm, layernorm_scale_shift
 from mindiesd.layers.rope import rotary_position_embedding
 
-from foothill.fused import block_sparse, diffusion  # noqa: F401 (they define torch.ops.mindiesd)
+from foothill.fused import diffusion  # noqa: F401 (it defines torch.ops.mindiesd)
 
 muls_add = torch.ops.mindiesd.muls_add.default
 

@@ -4,12 +4,18 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from foothill.fused.block_sparse import in_blocks
 
 _PATCH = 8  # the side of the squares into which a frame's tokens are regrouped
 _STRIDE = 8  # ada_bsa samples one antidiagonal from each square of scores with this side
+
+
+def in_blocks(x: Tensor, size: int, dim: int) -> Tensor:
+    """Split dimension `dim`, which is negative, into blocks of `size`. The last block is padded with zeros."""
+    if padding := -x.shape[dim] % size:
+        x = F.pad(x, (0, 0) * (-dim - 1) + (0, padding))
+    return x.unflatten(dim, (-1, size))
 
 
 def patch_order(shape: Sequence[int] | None, text: int, tokens: int, device: torch.device) -> Tensor:

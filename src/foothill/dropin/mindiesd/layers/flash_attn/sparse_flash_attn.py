@@ -86,9 +86,11 @@ def sparse_attention(
         chosen |= block_choice.protected_blocks(latent_shape_k, txt_len, keys, block_size, q.device)
     if causal:
         chosen |= block_choice.own_blocks(query_order, key_order, block_size)
+        if not adaptive:  # in the new order the mask is no triangle
+            earlier = (key_order <= query_order[:, None])[None, None]
+            visible, causal = earlier if visible is None else visible & earlier, False
 
-    positions = (query_order, key_order) if causal else (None, None)
-    out = torch.ops.mindiesd.attend_blocks.default(q, k, v, chosen & allowed, block_size, scale, visible, *positions)
+    out = torch.ops.mindiesd.attend_blocks.default(q, k, v, chosen & allowed, block_size, scale, visible, causal)
     if not adaptive:
         out = out.index_select(2, block_choice.inverse(query_order))
     return out if head_first else out.transpose(1, 2).contiguous()
