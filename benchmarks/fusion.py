@@ -1,6 +1,7 @@
 """Compiled pointwise, norm and softmax work, beside eager and Inductor on the CPU."""
 
 import functools
+import math
 import types
 from collections.abc import Callable, Iterator
 
@@ -43,6 +44,18 @@ def rotary(x, cos, sin):
 
 # Each function, with how many of its operands have the whole shape. The others are rows.
 WORK = {multiply_add: 2, gated_gelu: 2, rms_norm: 1, adaptive_norm: 1, softmax: 1, rotary: 1}
+
+
+EAGER_CALLS = {
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
+    "group_norm": lambda x: F.group_norm(x, 8),
+    "softmax": lambda x: x.softmax(-1),
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "add": lambda x: x + x,
+    "mean": lambda x: x.mean(-1),
+}
 
 
 def compiled(function: Callable, backend: object) -> Callable:
@@ -103,6 +116,20 @@ def bandwidth_cases() -> Iterator[Case]:
             yield Case(name, contenders, work=(3 * inputs[0].nbytes / 1e9, "GB"))
 
 
+def eager_cases() -> Iterator[Case]:
+    """Single calls, with nothing compiled."""
+    for label, function in EAGER_CALLS.items():
+        for dtype in DTYPES:
+            for shape in ((64, 32, 32), (64, 64, 1001)):
+                if wanted(name := f"uncompiled {label} {str(dtype).removeprefix('torch.')} {math.prod(shape)}"):
+                    x = torch.randn(shape).to(dtype)
+                    contenders = {
+                        "foothill": functools.partial(function, x.npu()),
+                        "CPU": functools.partial(function, x),
+                    }
+                    yield Case(name, contenders, function(x.float()))
+
+
 def wanted(name: str) -> bool:
     """Large operands are slow to make, so the cases that `-k` leaves out are not even built."""
     return harness.settings.only in name
@@ -112,3 +139,4 @@ def main() -> None:
     torch.manual_seed(0)
     compare("Compiled", fused_cases())
     compare("Multiply-add against a copy", bandwidth_cases())
+    compare("Eager calls", eager_cases())

@@ -67,7 +67,7 @@ def test_a_model_keeps_one_layout_and_takes_epilogues(tapes):
 @torch.no_grad()
 def test_aclgraph_only_gives_the_bits_of_eager(dtype, tapes, monkeypatch):
     monkeypatch.setattr(CompilationConfig, "aclgraph_only", True)
-    model, x = Block().to("npu", dtype), torch.randn(2, 8, 32, 32).to("npu", dtype)
+    model, x = Block().to("npu", dtype), torch.randn(4, 8, 32, 32).to("npu", dtype)
 
     def function(x):
         y = model(x) * 1.7 + 0.3

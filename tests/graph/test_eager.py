@@ -19,7 +19,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_large_call_runs_a_fused_kernel(name):
     torch.manual_seed(0)
-    inputs = torch.randn(3, 16, 17, 33).bfloat16(), torch.randn(33).bfloat16()
+    inputs = torch.randn(8, 16, 17, 33).bfloat16(), torch.randn(33).bfloat16()
     with torch.profiler.profile() as profile:
         result = CALLS[name](*(tensor.npu() for tensor in inputs))
     assert "fused" in {event.name for event in profile.events()}
@@ -29,7 +29,7 @@ def test_a_large_call_runs_a_fused_kernel(name):
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
 def test_the_statistics_serve_the_gradient(name):
-    x, weight = torch.randn(3, 16, 17, 33), torch.randn(33)
+    x, weight = torch.randn(8, 16, 17, 33), torch.randn(33)
     ours, wide = x.npu().requires_grad_(), x.double().requires_grad_()
     CALLS[name](ours, weight.npu()).sin().sum().backward()
     CALLS[name](wide, weight.double()).sin().sum().backward()
@@ -49,7 +49,7 @@ def test_the_statistics_serve_the_gradient(name):
     ],
 )
 def test_torch_words_the_errors(call):
-    x = torch.ones(200, 200, dtype=torch.bfloat16)
+    x = torch.ones(400, 200, dtype=torch.bfloat16)
     with pytest.raises((RuntimeError, IndexError, ValueError)) as expected:
         call(x)
     with pytest.raises(expected.type) as raised:

@@ -14,7 +14,7 @@ POINTWISE = {
     "extremes": lambda x, y: (x.maximum(y), x.minimum(y), x.clamp(-1, 2), x.clamp(min=y), x.clamp_max(0.5)),
     "rectifiers": lambda x, y: (x.relu(), F.leaky_relu(x, 0.1), F.hardtanh(x), F.threshold(x, 0.5, 7), F.elu(x)),
     "gates": lambda x, y: (x.sigmoid(), F.silu(x), F.softplus(x), F.hardsigmoid(x), F.hardswish(x), F.mish(x)),
-    "gelu": lambda x, y: (F.gelu(x.clamp_max(99)), F.gelu(x, approximate="tanh")),
+    "gelu": lambda x, y: (F.gelu(x), F.gelu(x, approximate="tanh")),
     "logarithms": lambda x, y: (x.exp(), x.expm1(), x.log(), x.log2(), x.log10(), x.log1p()),
     "others": lambda x, y: (x.tanh(), x.erf(), x.sin(), x.cos(), x.sqrt(), x.rsqrt()),
     "powers": lambda x, y: (x**2, x**3, x**4, x**0.5, x**-1),
@@ -71,6 +71,12 @@ def test_reductions_and_movement(name, fuse):
     results, steps = fuse(function, *inputs)
     assert not any(step.startswith("aten") for step in steps)
     assert_matches_float64(results, function, inputs, 1e-5)
+
+
+def test_gelu_is_within_two_roundings_everywhere(fuse):
+    x = torch.cat([torch.linspace(-16, 16, 100_001), torch.logspace(-30, 38, 999), -torch.logspace(-30, 38, 999)])
+    (result,), _ = fuse(F.gelu, x)
+    assert ((result - F.gelu(x.double())).abs() <= 2**-22 * x.abs().clamp_max(x.relu() + 1)).all()
 
 
 def test_integers_wrap_and_floor_as_in_torch(fuse):
@@ -148,6 +154,17 @@ def test_a_chain_is_one_kernel(function, fuse):
     results, steps = fuse(function, *inputs)
     assert steps == ["fused"]
     assert_matches_float64(results, function, inputs, 1e-5)
+
+
+def test_a_long_chain_after_a_product_is_cut_safely(fuse):
+    def function(x, weight):
+        value = product = x @ weight
+        for _ in range(70):
+            value = value * 0.5 + 1
+        return value * product
+
+    inputs = torch.randn(20, 16), torch.randn(16, 16)
+    assert_matches_float64(fuse(function, *inputs)[0], function, inputs, 1e-5)
 
 
 def test_empty_tensors_and_reinterpreted_bytes(fuse):

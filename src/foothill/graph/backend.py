@@ -112,8 +112,9 @@ class _Capturer:
         def compile_segment(segment: fx.GraphModule) -> Runner:
             return Selector(_Capturer(segment, self._device, self._options, self._autocast), TAPES_KEPT)
 
-        # Other calls of an operator that needs values will need them too, so save them their own turns.
-        again = stuck.meta.get("unbacked_bindings") or stuck.target == "item"
+        # Other calls of such an operator would get stuck too, each at the price of another trace.
+        needs_values = stuck.meta.get("unbacked_bindings") or stuck.target == "item"
+        again = needs_values or getattr(stuck.target, "namespace", "aten") != "aten"
         alike = [node for node in self._module.graph.nodes if again and node.target == stuck.target]
         return split(self._module, {stuck, *alike}, (), compile_segment)
 

@@ -27,7 +27,7 @@ from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, *HALF_TYPES)
-SMALLEST = 16_384  # elements; a smaller call saves too little to pay for its plan and its kernel
+SMALLEST = 65_536  # elements; a plan takes about a millisecond to make, which a smaller call is slow to earn back
 
 Layouts = list[Layout] | None
 

@@ -6,6 +6,7 @@ import torch
 
 from foothill.graph.nodes import Assembly, Extern, Map, Need, Node, Result
 from foothill.graph.strides import footprint
+from foothill.kernel.pointwise import HALF_TYPES
 from foothill.ops.registry import TAKES_EPILOGUE
 
 aten = torch.ops.aten
@@ -22,6 +23,15 @@ FOLLOW_LAYOUT = {
 def decide(nodes: Sequence[Node], fuses: bool) -> None:
     """Fills in `is_kept`, `epoch`, `readers` and `needs`."""
     _keep_across_writes(nodes)
+    _find_readers(nodes, fuses)
+    if _keep_large_expressions(nodes):
+        for node in nodes:
+            node.readers, node.needs = set(), []
+        _find_readers(nodes, fuses)
+
+
+def _find_readers(nodes: Sequence[Node], fuses: bool) -> None:
+    """Going backwards, keep what would be costly to compute in several loops, or several times in one."""
     broadcast: set[Node] = set()
     for node in reversed(nodes):
         if isinstance(node, Map) and (len(node.readers) > 1 or node in broadcast) and not _is_light(node):
@@ -34,7 +44,6 @@ def decide(nodes: Sequence[Node], fuses: bool) -> None:
                 tensor.kept()
             elif footprint(tensor.shape, tensor.strides) < tensor.numel or (node in broadcast and not node.is_kept):
                 broadcast.add(tensor.node)
-    _keep_large_expressions(nodes)
 
 
 def _need(call: Extern, place: int) -> Need:
@@ -64,13 +73,15 @@ def _keep_across_writes(nodes: Sequence[Node]) -> None:
         epoch += node.writes
 
 
-def _keep_large_expressions(nodes: Sequence[Node]) -> None:
+def _keep_large_expressions(nodes: Sequence[Node]) -> bool:
+    """Whether there were any."""
     sizes: dict[Node, int] = {}
     for node in nodes:
         if isinstance(node, Map) and not node.is_kept:
             size = 1 + sum(sizes.get(tensor.node, 1) for tensor in node.inputs)
             node.is_kept = size > MOST_INLINED
             sizes[node] = 1 if node.is_kept else size
+    return any(node.is_kept for node in sizes)
 
 
 def can_wait(result: Result) -> bool:
@@ -79,5 +90,5 @@ def can_wait(result: Result) -> bool:
     if call.op not in TAKES_EPILOGUE or call.lowering is None or len(result.readers) != 1:
         return False
     (reader,) = result.readers
-    is_free = not (result.is_output or result.is_written) and result.dtype.is_floating_point
-    return is_free and isinstance(reader, Map) and reader.epoch == call.epoch and result.dtype != torch.float64
+    may_stay_wide = result.dtype == torch.float32 or (result.dtype in HALF_TYPES and not result.is_exact)
+    return may_stay_wide and not result.has_fixed_layout and isinstance(reader, Map) and reader.epoch == call.epoch

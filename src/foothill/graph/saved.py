@@ -24,7 +24,8 @@ _LAYOUTS_AND_FORMATS = (torch.layout, torch.memory_format)
 
 def cached(module: fx.GraphModule, args: Sequence[Any], options: Options, trace: Callable[[], Trace]) -> Trace:
     nodes = module.graph.nodes
-    if len(nodes) < SMALLEST_SAVED or not all(map(_is_known_by_name, nodes)):
+    are_plain = all(isinstance(arg, torch.Tensor | int | float) for arg in args)
+    if len(nodes) < SMALLEST_SAVED or not are_plain or not all(map(_is_known_by_name, nodes)):
         return trace()
     made: list[Trace] = []
 

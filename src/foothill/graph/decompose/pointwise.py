@@ -17,6 +17,11 @@ from foothill.kernel.language import Tile
 from foothill.kernel.pointwise import compute_type
 
 _OVERLOADS = ("default", "Tensor", "Scalar")
+# log2 of the normal distribution's mass above x >= 0, lowest power first. The mass is within 2e-8, and falls to zero.
+_NORMAL_TAIL = (
+    *(-1.0, -1.15110604, -0.459198281, -0.0525336139, 0.00712686621),
+    *(-0.000191704342, -0.000161293513, 3.37377507e-05, -2.33494373e-06),
+)
 
 
 def _overloads(*packets: OpOverloadPacket) -> list[OpOverload]:
@@ -86,7 +91,9 @@ def silu(x: Tile) -> Tile:
 
 
 def gelu(x: Tile) -> Tile:
-    return x * 0.5 * (1.0 + tl.erf(x * math.sqrt(0.5)))
+    size = abs(x)
+    tail = tl.exp2(functools.reduce(lambda total, c: tl.fma(total, size, c), reversed(_NORMAL_TAIL)))
+    return x * tl.where(x > 0, 1.0 - tail, tail)
 
 
 def gelu_tanh(x: Tile) -> Tile:
