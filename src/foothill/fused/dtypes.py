@@ -21,7 +21,8 @@ CARD_CODES = {
     "float8_e4m3fn": 292, "float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297,
 }  # fmt: skip
 _NAMES = _TORCH_CODES | {code: name for name, code in CARD_CODES.items()}
-_SAME_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32, torch.quint4x2: torch.int4}
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+_SAME_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32, torch.quint4x2: INT4}
 
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT4 = torch.float4_e2m1fn_x2
@@ -39,8 +40,8 @@ def dtype_of(name: str, code: int | None, default: torch.dtype | None = None) ->
 
 
 def limits(dtype: torch.dtype) -> tuple[float, float]:
-    if dtype in (torch.int4, FLOAT4):
-        return (-8, 7) if dtype == torch.int4 else (-6.0, 6.0)
+    if dtype in (INT4, FLOAT4):
+        return (-8, 7) if dtype == INT4 else (-6.0, 6.0)
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return info.min, info.max
 
@@ -52,7 +53,7 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
         return _pack_float4(x)
     if dtype.is_floating_point:
         return x.clamp(low, high).to(dtype)
-    if dtype == torch.int4:
+    if dtype == INT4:
         return pack_int4(x.round().clamp(low, high).to(torch.int32))
     if dtype == torch.int32:  # its largest value is no float32
         return torch.where(x >= 2.0**31, high, x.round().clamp(low, 2.0**31 - 128).to(dtype))

@@ -39,7 +39,7 @@ class _Derivative(NamedTuple):
     wanted: tuple[bool, ...]  # for each input
     seeded: tuple[bool, ...]  # for each output
 
-    def __call__(self, *tensors: Tensor, create_graph: bool = False) -> list[Tensor]:
+    def compute(self, *tensors: Tensor, create_graph: bool = False) -> list[Tensor]:
         """From the inputs and then the given gradients of outputs, the wanted gradients."""
         inputs, seeds = tensors[: len(self.wanted)], tensors[len(self.wanted) :]
         with torch.enable_grad():
@@ -68,8 +68,8 @@ def _plan(derivative: _Derivative, *tensors: Tensor) -> Callable[..., Any]:
     tape = TapeBuilder()
     views = [tape.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
     with outside_the_call():
-        results = lower_composition(tape, derivative, views, {})
-    return derivative if results is NotImplemented else Replay(tape.finish(results), tensors[0].device)
+        results = lower_composition(tape, derivative.compute, views, {})
+    return derivative.compute if results is NotImplemented else Replay(tape.finish(results), tensors[0].device)
 
 
 @functools.cache
@@ -95,7 +95,7 @@ class _Recompute(torch.autograd.Function):
         if is_eager and not torch.is_grad_enabled() and not torch._C._len_torch_dispatch_stack():
             grads = iter(_planned()(derivative, *tensors))
         else:
-            grads = iter(derivative(*tensors, create_graph=torch.is_grad_enabled()))
+            grads = iter(derivative.compute(*tensors, create_graph=torch.is_grad_enabled()))
         return None, None, None, *(next(grads) if flag else None for flag in wanted)
 
 

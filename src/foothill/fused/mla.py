@@ -166,7 +166,7 @@ def npu_mla_prolog_v3(
     )
 
     kept = (latent.unflatten(0, tokens), latent_scale) if query_norm_flag else (latent.new_empty(0), key.new_empty(0))
-    return absorbed.unflatten(0, tokens), rotated.unflatten(0, tokens), key.new_empty(0), *kept
+    return absorbed.unflatten(0, tokens), rotated.unflatten(0, tokens), key.new_empty(0), kept[0], kept[1]
 
 
 def _prolog_slots(cache_mode: str, cache_index: Tensor | None, token_x: Tensor, cache: Tensor) -> Tensor:

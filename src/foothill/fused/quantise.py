@@ -25,6 +25,7 @@ from foothill.fused.define import fused_op
 from foothill.fused.dtypes import (
     FLOAT4,
     FLOAT8S,
+    INT4,
     dtype_of,
     limits,
     narrow,
@@ -36,7 +37,7 @@ from foothill.fused.dtypes import (
 )
 from foothill.fused.schema import DtypeCode, Written
 
-_TARGETS = (torch.int8, torch.int4, *FLOAT8S)
+_TARGETS = (torch.int8, INT4, *FLOAT8S)
 
 
 def target_dtype(name: str, code: int | None, choices: tuple[torch.dtype, ...] = _TARGETS) -> torch.dtype:
@@ -104,7 +105,8 @@ def npu_dynamic_quant_asymmetric(
     scale = (largest - x.amin(dims, keepdim=True)) / (high - low)
     scale = torch.where(scale == 0, 1.0, scale)
     offset = high - largest / scale
-    return narrow(x / scale + offset, dtype), *(torch.atleast_1d(factor.squeeze(dims)) for factor in (scale, offset))
+    y = narrow(x / scale + offset, dtype)
+    return y, torch.atleast_1d(scale.squeeze(dims)), torch.atleast_1d(offset.squeeze(dims))
 
 
 @fused_op()
@@ -150,7 +152,7 @@ def npu_anti_quant(
 ) -> Tensor:  # fmt: skip
     """(x + offset)·scale. An int32 holds eight int4."""
     check_tensor("x", x, (torch.int8, torch.int32, *FLOAT8S), range(1, 9))
-    target_dtype("src_dtype", src_dtype, (torch.int4 if x.dtype == torch.int32 else x.dtype,))
+    target_dtype("src_dtype", src_dtype, (INT4 if x.dtype == torch.int32 else x.dtype,))
     values = (unpack_int4(x) if x.dtype == torch.int32 else x).float()
     check_tensor("scale", scale, FLOATS, [1])
     check_tensor("offset", offset, [scale.dtype], shape=scale.shape)
@@ -232,11 +234,11 @@ def npu_kronecker_quant(
     check_tensor("kronecker_p1", kronecker_p1, [x.dtype], shape=[x.shape[1]] * 2)
     check_tensor("kronecker_p2", kronecker_p2, [x.dtype], shape=[x.shape[2]] * 2)
     require(clip_ratio is None or 0 < clip_ratio <= 1, f"clip_ratio must be in the range (0, 1], but is {clip_ratio}")
-    unbuilt(dst_dtype=dtype_of("dst_dtype", dst_dtype, torch.int32) not in (torch.int32, torch.int4))
+    unbuilt(dst_dtype=dtype_of("dst_dtype", dst_dtype, torch.int32) not in (torch.int32, INT4))
     unbuilt(dst_type_max=dst_type_max)
     y = (kronecker_p1 @ (x @ kronecker_p2)).float()
     scale = y.abs().amax((1, 2), keepdim=True) / (7 * (clip_ratio or 1.0))
-    return narrow(y / torch.where(scale == 0, 1.0, scale), torch.int4), scale.flatten()
+    return narrow(y / torch.where(scale == 0, 1.0, scale), INT4), scale.flatten()
 
 
 def _add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -287,7 +289,7 @@ def npu_add_rms_norm_dynamic_quant(
     def quantised(name: str, smooth: Tensor | None, is_wanted: bool) -> tuple[Tensor, Tensor]:
         check_tensor(name, smooth, [x1.dtype], shape=gamma.shape)
         if not is_wanted:
-            return y.new_zeros((), dtype=torch.int32 if dtype == torch.int4 else dtype), y.new_zeros(())
+            return y.new_zeros((), dtype=torch.int32 if dtype == INT4 else dtype), y.new_zeros(())
         return symmetric(y if smooth is None else y * smooth.float(), dtype)
 
     y1, scale1 = quantised("smooth_scale1", smooth_scale1, wanted[0])
@@ -302,7 +304,7 @@ def npu_dtype_cast(self: Tensor, dtype: DtypeCode, input_dtype: DtypeCode | None
     unbuilt(input_dtype=source not in (self.dtype, FLOAT4))
     values = unpack_float4(self) if source == FLOAT4 else self
     target = dtype_of("dtype", dtype)
-    unbuilt(dtype=target == torch.int4)
+    unbuilt(dtype=target == INT4)
     return narrow(values.float(), target) if target == FLOAT4 else values.to(target, copy=True)
 
 

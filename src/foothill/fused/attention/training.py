@@ -300,4 +300,5 @@ def npu_fusion_attention_v3(
         sparse_mode, softmax_layout=softmax_layout, sink=sink,
     )  # fmt: skip
     out, largest, total, empty = tensors
-    return out, largest, total, empty, *(query.new_full([1], number, dtype=torch.int64) for number in (seed, offset))
+    seeds, offsets = (query.new_full([1], number, dtype=torch.int64) for number in (seed, offset))
+    return out, largest, total, empty, seeds, offsets
