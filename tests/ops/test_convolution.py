@@ -12,7 +12,7 @@ from foothill.runtime.tape import TapeBuilder
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-KERNELS = {"convolve", "convolve_depthwise", "matmul", "inner_products"}
+KERNELS = {"convolve", "convolve_narrow", "matmul", "inner_products", "outer_products"}
 
 
 def events_of(profile):
@@ -81,6 +81,13 @@ def test_depthwise(rank, outputs, channels_last):
     check(torch.float16, x, whole_numbers(19 * outputs, 1, *[5] * rank), settings, gradients=False)
 
 
+@pytest.mark.parametrize(("groups", "inputs", "outputs", "width"), [(1, 20, 3, 17), (5, 4, 4, 17), (20, 1, 1, 7)])
+def test_few_outputs_to_a_group(groups, inputs, outputs, width):
+    torch.manual_seed(0)
+    x, weight = whole_numbers(2, groups * inputs, 9, width), whole_numbers(groups * outputs, inputs, 3, 2)
+    check(torch.float32, x, weight, ([1, 1], [1, 1], [1, 1], False, [0, 0], groups))
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("taps", [1, 3])
 def test_a_layer_of_many_blocks_keeps_torchs_layout(taps, channels_last):
@@ -142,7 +149,7 @@ def test_epilogue_and_weights_that_stay_packed(weight_shape, stride, transposed,
     replay(*tensors)
     with torch.autograd.profiler.profile() as profile:
         (got,) = replay(*tensors)
-    assert not {"pack_filters", "pack_panels"} & events_of(profile)
+    assert not {"pack_filters", "pack_plain_filters", "pack_panels"} & events_of(profile)
     assert torch.equal(got.cpu(), (torch.convolution(*exact[:3], *settings).relu() + shift).bfloat16())
 
 

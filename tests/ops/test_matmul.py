@@ -1,4 +1,7 @@
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from foothill.runtime.tape import TapeBuilder
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-KERNELS = {"matmul", "inner_products"}
+KERNELS = {"matmul", "inner_products", "outer_products"}
 
 
 def on_npu(function, *args, **kwargs):
@@ -52,6 +55,7 @@ def test_products_of_any_size(dtype, right_layout):
     torch.manual_seed(0)
     choose = random.Random(0)
     sizes = [(0, 3, 4), (3, 0, 4), (5, 7, 0), (1, 1, 3000), (530, 70, 1100), (3, 700, 300), (9, 700, 300), (90, 2, 900)]
+    sizes += [(70, 33, 1), (7, 9, 1500)]
     for rows, columns, depth in sizes + [(size(choose), size(choose), size(choose)) for _ in range(25)]:
         left = whole_numbers((rows, depth), dtype, choose.choice(["rows", "columns", "overlapping"]))
         right, bias = whole_numbers((depth, columns), dtype, right_layout), whole_numbers((columns,), dtype)
@@ -162,3 +166,10 @@ def test_a_weight_is_packed_once_and_again_when_it_changes(dtype, rows):
         assert ("pack_panels" in {event.name for event in profile.function_events}) == packs
         expected = functional.linear(*(tensor.cpu().double() for tensor in (x, weight, bias))).relu() / 2
         assert torch.equal(got.cpu().double(), expected + residual.cpu())
+
+
+def test_every_instruction_set():
+    script = Path(__file__).with_name("on_every_instruction_set.py")
+    finished = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    assert len(finished.stdout.splitlines()) == 6 and " ran" in finished.stdout

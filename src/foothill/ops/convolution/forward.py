@@ -4,8 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from foothill.ops.convolution import winograd
-from foothill.ops.convolution.depthwise import depthwise
+from foothill.ops.convolution import narrow, winograd
 from foothill.ops.convolution.direct import direct
 from foothill.ops.convolution.geometry import Axis, Slide, filters_of, select, split_groups, windows
 from foothill.ops.convolution.padding import pad
@@ -13,8 +12,6 @@ from foothill.ops.matmul.product import product
 from foothill.ops.matmul.result import Result
 from foothill.ops.tiling import coalesce
 from foothill.runtime.tape import TapeBuilder, View
-
-MOST_DEPTHWISE_OUTPUTS = 4  # of a group; more fill enough of a vector for a product
 
 
 def convolution(
@@ -36,16 +33,16 @@ def convolution(
     if may_round_otherwise and not transposed and (side := winograd.best_side(filters, result.out, axes)):
         winograd.winograd(tape, x, filters, result, [axis.padding for axis in axes], side)
         return
-    is_depthwise = x.shape[-1] == 1 and result.out.shape[-1] <= MOST_DEPTHWISE_OUTPUTS
-    channels_last = not is_depthwise or (groups > 1 and result.out.strides[-2] == result.out.shape[-1])
+    is_narrow = narrow.suits(x, result.out, 1 if transposed else axes[-1].stride)
+    channels_last = not is_narrow or narrow.runs_along_groups(x, result.out)
     slides = [axis.slides(size, transposed) for axis, size in zip(axes, result.out.shape[1:-2], strict=True)]
     before, after = margins(slides, x.shape[1:-2])
     padded = pad(tape, x, before, after, channels_last)
     for phase in itertools.product(*slides):
         seen, taps = windows(padded, phase, before), select(filters, [slide.taps for slide in phase])
         part = result.map(lambda view, phase=phase: select(view, [slide.outputs for slide in phase]))  # type: ignore[misc]
-        if is_depthwise:
-            depthwise(tape, seen, taps, part, transposed, channels_last)
+        if is_narrow:
+            narrow.narrow(tape, seen, taps, part, transposed, channels_last)
         else:
             direct(tape, seen, taps, part, transposed)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from foothill.kernel import language as tl
 from foothill.runtime.tape import View
 
 
@@ -100,3 +101,18 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     for axis in reversed(order):
         strides[axis], size = size, size * max(shape[axis], 1)
     return strides
+
+
+def unflatten(matrix: tl.Ref, rows: Sequence[tl.Size], columns: Sequence[tl.Size]) -> tl.Ref:
+    """A matrix with each of its two axes split into several."""
+    strides: list[tl.Size] = []
+    for sizes, stride in ((columns, matrix.strides[1]), (rows, matrix.strides[0])):
+        for size in reversed(sizes):
+            strides.insert(0, stride)
+            stride = stride * size
+    return matrix.as_strided((*rows, *columns), strides)
+
+
+def reverse(ref: tl.Ref, axes: Sequence[int]) -> tl.Ref:
+    strides = [-stride if axis in axes else stride for axis, stride in enumerate(ref.strides)]
+    return ref.as_strided(ref.shape, strides, sum((ref.shape[axis] - 1) * ref.strides[axis] for axis in axes))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.convolution.direct import box_of, merge_taps, unflatten
+from foothill.ops.convolution.direct import box_of, merge_taps
 from foothill.ops.convolution.forward import margins
-from foothill.ops.convolution.geometry import Axis, dense_strides, filters_of, split_groups, windows
+from foothill.ops.convolution.geometry import Axis, dense_strides, filters_of, split_groups, unflatten, windows
 from foothill.ops.convolution.padding import pad
 from foothill.ops.copy import copy
 from foothill.ops.matmul.blocks import even_block, is_dense, staged

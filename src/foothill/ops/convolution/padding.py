@@ -25,7 +25,7 @@ def pad(tape: TapeBuilder, x: View, before: Sequence[int], after: Sequence[int],
     batch, *space, groups, channels = x.shape
     rank = len(space)
     dense = x.strides[-1 if channels > 1 else -2] if channels_last else x.strides[rank]
-    if not any(before) and not any(after) and (dense == 1 or groups * channels == 1):
+    if not any(before) and not any(after) and (dense == 1 or (channels_last and groups * channels == 1)):
         return x
     sizes = [low + size + high for low, size, high in zip(before, space, after, strict=True)]
     shape = (batch, *sizes, groups, channels)

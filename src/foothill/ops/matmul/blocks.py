@@ -59,9 +59,12 @@ def multiply(
             factor = right[depth, columns]
             upcoming = factor.following()
         else:
-            factor, is_last = right[depth, columns].load(), depth.start + block >= left.shape[1]
-            deeper = tl.Span(tl.where(is_last, 0, depth.start + block), depth.length)
-            upcoming = right[deeper, tl.Span(columns.start + tl.where(is_last, columns.length, 0), columns.length)]
+            # Past the last columns, what lies deeper is most likely the next matrix of a batch.
+            end = columns.start + columns.length
+            moves_on = (depth.start + block >= left.shape[1]) & (end < right.shape[1])
+            deeper = tl.Span(tl.where(moves_on, 0, depth.start + depth.length), depth.length)
+            upcoming = right[deeper, tl.Span(tl.where(moves_on, end, columns.start), columns.length)]
+            factor = right[depth, columns].load()
             if packs:
                 matrix, factor = factor, tl.Panels.local(right.dtype, depth.length, columns.length)
                 factor.store(matrix)

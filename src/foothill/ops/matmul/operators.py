@@ -8,7 +8,7 @@ import torch
 from foothill.kernel.language import HALF_TYPES
 from foothill.ops.copy import contiguous, copy
 from foothill.ops.matmul.blocks import FLOAT_TYPES
-from foothill.ops.matmul.product import product
+from foothill.ops.matmul.product import FEW_ROWS, product
 from foothill.ops.matmul.result import Result
 from foothill.ops.registry import Epilogue, lowers, takes_epilogue
 from foothill.runtime.tape import TapeBuilder, View, dense_strides
@@ -38,6 +38,8 @@ def _multiply(
         return NotImplemented
     if not all(isinstance(scale, int | float) for scale in (alpha, beta)) or (out and out.shape != shape):
         return NotImplemented
+    if left.dtype == torch.float32 and _is_batch_of_tiny(shape, left.shape[-1]):
+        return NotImplemented
     if alpha == 0:  # as in BLAS, a factor of zero hides even NaN
         left = left.as_strided((*shape[:-1], 0), left.strides)
         right = right.as_strided((*shape[:-2], 0, shape[-1]), right.strides)
@@ -45,6 +47,11 @@ def _multiply(
     result = Result(out, bias.expand(shape) if bias and beta != 0 else None, epilogue, alpha, beta or 1)
     product(tape, _batched(left), _batched(right), result.map(_batched))
     return out
+
+
+def _is_batch_of_tiny(shape: tuple[int, ...], depth: int) -> bool:
+    """torch's plain loop is faster for these than a call of `dot` for each."""
+    return len(shape) == 3 and shape[0] >= 64 and shape[1] < FEW_ROWS and shape[1] * shape[2] * depth < 100
 
 
 def _broadcasts(view: View, shape: tuple[int, ...]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from foothill.kernel import language as tl
 from foothill.ops.matmul.blocks import depth_block, even_block, multiply, parts, round_up, staged
 from foothill.ops.matmul.result import Function, Result, finish
+from foothill.ops.tiling import fill_tile
 from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 16  # from here up, no choice that changes bits may look at the number of rows
@@ -65,6 +66,14 @@ def inner_products(
 
 
 @tl.kernel
+def outer_products(
+    left: tl.Ref, right: tl.Ref, result: Sequence[Any], tile: Sequence[tl.Tile], *, function: Function
+) -> None:
+    for spans in tl.parallel(*(tl.Blocks(size, step) for size, step in zip(result[0].shape, tile, strict=True))):
+        finish(tl.fma(left[spans].load(), right[spans].load(), 0.0), result, spans, function)
+
+
+@tl.kernel
 def pack_panels(matrices: tl.Ref, packed: tl.Ref, step_depth: tl.Tile) -> None:
     form = tl.panel_format(matrices.dtype)
     batches, depth, width = matrices.shape
@@ -77,6 +86,11 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     batches, rows, columns = result.out.shape
     if not result.out.numel:
         return
+    if left.shape[2] == 1 and columns > NARROW and right.dtype.is_floating_point:
+        tile = fill_tile([1, 1, 1], result.out.shape, STEP_ELEMENTS)
+        factors = (view.expand(result.out.shape) for view in (left, right))
+        outer_products.launch(tape, *factors, result.arguments(), tile, function=result.function)
+        return
     turns = columns <= NARROW and rows > columns and not right.slot.is_weight
     if turns:
         left, right, rows, columns = _transposed(right), _transposed(left), columns, rows
@@ -84,7 +98,8 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     depth, form = left.shape[2], tl.panel_format(right.dtype)
     keeps_packed = right.slot.is_weight and depth > 0
     is_float = right.dtype.is_floating_point
-    if is_float and rows <= NARROW and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
+    is_slim = rows <= NARROW or (max(rows, columns) < FEW_ROWS and depth >= 1024)
+    if is_float and is_slim and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
         task_columns = even_block(columns, max(1, min(256, STEP_ELEMENTS // depth)))
         inner_products.launch(tape, left, right, result.arguments(), task_columns, function=result.function)
         return
@@ -93,7 +108,7 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     in_place = is_float and right.strides[2] == 1 and not keeps_packed
     if in_place and rows < FEW_ROWS:
         left_type = torch.float32
-        step_depth = step_depth if _is_nearby(right) and not turns else STREAMED_ROWS
+        step_depth = step_depth if right.numel * right.dtype.itemsize <= NEARBY_BYTES and not turns else STREAMED_ROWS
     else:
         in_place = in_place and _is_nearby(right)
     packs = not (in_place or keeps_packed)
