@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import random
 
 import pytest
@@ -153,13 +154,14 @@ def test_operators_and_gradients_equal_the_plain_ones():
             assert torch.equal(got, expected)
 
 
-def test_a_formatted_parameter_trains_and_keeps_its_format():
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_a_formatted_parameter_trains_and_keeps_its_format(kind):
     plain = torch.nn.Linear(20, 5).npu()
     formatted = copy.deepcopy(plain)
     torch_npu.npu_format_cast_(formatted.weight, 29)
     x = torch.randn(3, 20, device="npu")
     for model in (plain, formatted):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, **{kind: True})
         for _ in range(2):
             model(x).square().sum().backward()
             optimizer.step()
@@ -173,6 +175,7 @@ def test_save_and_deepcopy_keep_values_and_sharing():
     file = io.BytesIO()
     torch.save([whole, whole[1].t()], file)
     file.seek(0)
+    assert torch.equal(pickle.loads(pickle.dumps(whole)).cpu(), x)
     for first, second in (torch.load(file), copy.deepcopy([whole, whole[1].t()])):
         assert torch.equal(first.cpu(), x) and torch.equal(second.cpu(), x[1].t())
         second.zero_()

@@ -208,7 +208,10 @@ Block* find_block(const void* data) {
 
 Block* block_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.data_ptr();
-  return pointer.get() && pointer.get_deleter() == free_block ? Block::at(pointer.get()) : nullptr;
+  if (pointer.get_deleter() == free_block) return pointer.get() ? Block::at(pointer.get()) : nullptr;
+  // pickle reads a storage through another that borrows its memory, and must not take tiles for plain bytes.
+  Block* lender = pointer.device().type() == kNpu ? find_block(pointer.get()) : nullptr;
+  return lender && lender->tiled ? lender : nullptr;
 }
 
 // An npu storage that borrows its memory, as one from DLPack does, counts the write on the block that lent it.

@@ -1,4 +1,6 @@
 // The functions that Python calls. The glue is one translation unit, so that torch's headers are parsed once.
+#define AT_PER_OPERATOR_HEADERS
+
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <pthread.h>
