@@ -42,6 +42,8 @@ def _format_for(tensor: Tensor, code: int, customize_dtype: int | None, input_dt
     if customize_dtype is None and input_dtype is None:
         return tiled.wanted_format(name)
 
+    from foothill.fused.dtypes import dtype_of  # the package defines every fused operator, which takes a while
+
     dtype_of("input_dtype", input_dtype, tensor.dtype)  # it says what packed bytes mean, and bytes move whole
     itemsize = dtype_of("customize_dtype", customize_dtype, tensor.dtype).itemsize
     if name is Format.FRACTAL_NZ and itemsize != tensor.itemsize:
