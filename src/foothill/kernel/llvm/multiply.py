@@ -104,10 +104,12 @@ class _Fetcher:
             asm.binary("sdiv", asm.binary("add", wanted, asm.binary("sub", turns, 1)), turns), CACHE_LINE
         )
 
-    def fetch(self) -> None:
+    def fetch(self, lines: int) -> None:
         asm, run, within = self._asm, self._run.get(), self._within.get()
-        prefetch(asm, asm.advance(self._given.upcoming, asm.binary("add", run, within), torch.uint8))
-        within = asm.binary("add", within, self._pace)
+        first = asm.advance(self._given.upcoming, asm.binary("add", run, within), torch.uint8)
+        for line in range(lines):
+            prefetch(asm, _offset(asm, first, torch.uint8, (line, self._pace)))
+        within = asm.binary("add", within, asm.binary("mul", self._pace, lines))
         is_through = asm.binary("icmp sge", within, self._given.upcoming_length)
         self._within.set(asm.select(is_through, 0, within))
         self._run.set(asm.binary("add", run, asm.select(is_through, self._given.upcoming_stride, 0)))
@@ -161,8 +163,7 @@ class _Panel(NamedTuple):
             with asm.loop(done.get(), asm.binary("sub", self.given.rows, height - 1), height) as row:
                 totals = [[Cell(asm, zero) for _ in masks] for _ in range(height)]
                 with asm.loop(_ZERO, self.steps) as step:
-                    for _ in range(_fetches(asm, self.product, self.vectors, height)):
-                        self.fetcher.fetch()
+                    self.fetcher.fetch(_fetches(asm, self.product, self.vectors, height))
                     self._step(row, step, totals, masks)
                 self._add_start(row, totals, masks)
                 self._finish(row, totals, masks)

@@ -25,6 +25,7 @@ STEP_CHANNELS = 128  # of one square's inputs, which then stay in the first cach
 SUMMED_CHANNELS = 256  # in one run of additions; interpolation magnifies the error that a longer one gathers
 TASK_BYTES = 512 << 10  # of transformed inputs
 FEWEST_SQUARES, MOST_SQUARES = 36, 96  # of a task
+MOST_EXTRA_BYTES = 64 << 20  # by which one layer's filters may grow
 WORTH_LARGE_SQUARES = 32  # their filters take four times the memory, and with fewer squares they gain little
 
 # In the time of one product of two elements: to transform an element, and to bring a filter's from main memory.
@@ -160,19 +161,20 @@ def best_side(filters: View, out: View, axes: Sequence[Axis]) -> int | None:
     groups, *taps, inputs, outputs = filters.shape
     if groups != 1 or taps != [3, 3] or any(axis.stride != 1 or axis.dilation != 1 for axis in axes):
         return None
-    if (
-        not filters.slot.is_weight or tl.panel_format(filters.dtype).group > 1
-    ):  # bfloat16's instruction is twice as fast
+    if not filters.slot.is_weight:
         return None
 
-    def cost(rows: int, points: int, overhead: float, itemsize: int) -> float:
-        computing, fetching = rows * (1 + overhead), FETCH_COST * itemsize / 4
+    def cost(points: int, computing: float, itemsize: int) -> float:
+        fetching = FETCH_COST * itemsize / 4
         return points * (max(computing, fetching) + min(computing, fetching) / 4)
 
+    speed = tl.panel_format(filters.dtype).group  # of the direct kernel, where the type has an instruction of its own
     transforms = TRANSFORM_COST * (1 / inputs + 1 / max(outputs, 32))
-    costs: dict[int | None, float] = {None: cost(_squares(out, 1), 9, 0, filters.dtype.itemsize)}
-    for side in POINTS if _squares(out, 4) >= WORTH_LARGE_SQUARES else (2,):
-        costs[side] = cost(_squares(out, side), (side + 2) ** 2, transforms, 4)
+    costs: dict[int | None, float] = {None: cost(9, _squares(out, 1) / speed, filters.dtype.itemsize)}
+    for side, is_worth_memory in ((2, speed == 1), (4, _squares(out, 4) >= WORTH_LARGE_SQUARES)):
+        points = (side + 2) ** 2
+        if is_worth_memory and (points - 9) * inputs * outputs * 4 <= MOST_EXTRA_BYTES:
+            costs[side] = cost(points, _squares(out, side) * (1 + transforms), 4)
     return min(costs, key=costs.__getitem__)
 
 
