@@ -42,7 +42,7 @@ class CacheAgent:
             and config.block_start < config.block_end
         )
         if not enabled:  # then a model can be compiled whole
-            self.apply = self._call
+            self.apply = self._call  # type: ignore[method-assign]
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _check_callable(function)

@@ -66,7 +66,7 @@ def quantize(model: nn.Module, quant_des_path: str | os.PathLike[str], **kwargs:
         algorithm = description[keys[0]]
         if algorithm == _ATTENTION and not isinstance(module, nn.Linear):
             built[f"{name}.fa_quant"] = _placed_like(layers.FP8RotateQuantFA(name, weights), module)
-        elif isinstance(module, (*classes, nn.Linear)):
+        elif issubclass(type(module), (*classes, nn.Linear)):
             check_choice(f"The algorithm of {keys[0]} in {path}", algorithm, (*_LINEAR, "FLOAT"))
             built[name] = _placed_like(_replacement(name, module, algorithm, weights, classes, kwargs), module)
         else:
