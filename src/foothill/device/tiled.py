@@ -142,7 +142,7 @@ def with_base_formats(
         stand_in, storage = stand_ins[id(tensor)], tensor.untyped_storage()._cdata
         if geometry_of(stand_in) != geometry_of(tensor) or stand_in.ndim != tensor.ndim:
             with torch.no_grad():  # it was an `out` of the wrong shape, which has no format to keep
-                tensor.set_(stand_in)
+                tensor.set_(stand_in.untyped_storage(), stand_in.storage_offset(), stand_in.shape, stand_in.stride())
         elif storage not in stored:
             stored.add(storage)
             _store(tensor, copies_by_storage[storage][1])

@@ -50,7 +50,9 @@ def weighted_rows(rows: tl.Ref, places: tl.Ref, weights: tl.Ref | None, out: tl.
             place = places[token, copy].load().to(torch.int64)
             inside = (place >= 0) & (place < rows.shape[0])
             row = rows[tl.where(inside, place, 0), columns].load().to(torch.float32)
-            total = total + tl.where(inside, row * weights[token, copy].load().to(torch.float32) if weights else row, 0.0)
+            total = total + tl.where(
+                inside, row * weights[token, copy].load().to(torch.float32) if weights else row, 0.0
+            )
         out[token, columns].store(total)
 
 

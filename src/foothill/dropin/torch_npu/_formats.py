@@ -1,6 +1,6 @@
 """The operators that ask for, and about, a storage format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -107,7 +107,7 @@ def _empty(
     return tiled.empty_with_format(size, format_named(acl_format), dtype, device)
 
 
-for _schema, _kernel in {
+_KERNELS: dict[str, Callable[..., Any]] = {
     "get_npu_format(Tensor self) -> int": _get_format,
     "get_storage_size(Tensor self) -> int": _get_storage_size,
     f"npu_format_cast(Tensor self, int acl_format, {_TYPE_OPTIONS}) -> Tensor": _cast,
@@ -116,7 +116,8 @@ for _schema, _kernel in {
     f"npu_format_cast_(Tensor(a!) self, Tensor src, {_TYPE_OPTIONS}) -> Tensor(a!)": _fill_from,
     "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
     "bool? pin_memory=None, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor": _empty,
-}.items():
+}
+for _schema, _kernel in _KERNELS.items():
     _library.define(_schema)
     _library.impl(_schema.partition("(")[0], never_compiled(_kernel), "CompositeImplicitAutograd")
 
