@@ -19,7 +19,7 @@ def install() -> None:
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
-    torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign]
+    torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign, assignment]
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:

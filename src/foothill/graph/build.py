@@ -1,6 +1,7 @@
 """Turns a trace into nodes."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from foothill.graph.trace import Call, Symbol, Trace, find, replace
 from foothill.kernel.pointwise import DTYPES
 from foothill.ops.registry import LOWERINGS
 from foothill.runtime.tape import View
+
+_CASTS = (torch.ops.aten.copy, torch.ops.aten.fill, torch.ops.aten.masked_fill)  # they promote no type
 
 
 def build(trace: Trace, given: Mapping[int, View], options: Options) -> tuple[list[Node], Any]:
@@ -47,8 +50,7 @@ def needed(effects: Sequence[Node], outputs: Sequence[Strided]) -> list[Node]:
 def materialised(value: Strided, layout: Layout, since: int) -> Node:
     """A node of its own with this layout. If `value` is all of a node made after position `since`, that will do."""
     if value.shape != layout.shape:
-        value = value.reshape(layout.shape) if value.numel > 1 and _only_reshapes(value, layout) else value
-        value = value.reshape(()).expand(layout.shape) if value.numel == 1 else value.expand(layout.shape)
+        value = value.reshape(layout.shape) if value.numel == math.prod(layout.shape) else value.expand(layout.shape)
     node = value.node
     if isinstance(node, Map | Assembly) and node.position > since and value == node.whole():
         changes_rounding = node.dtype != layout.dtype and (node.is_exact or isinstance(node, Assembly))
@@ -56,10 +58,6 @@ def materialised(value: Strided, layout: Layout, since: int) -> Node:
             node.dtype, node.strides = layout.dtype, layout.strides
             return node
     return copy(value, layout.dtype, layout.strides).node
-
-
-def _only_reshapes(value: Strided, layout: Layout) -> bool:
-    return value.numel == strides.footprint(layout.shape, [1] * len(layout.shape))
 
 
 @functools.cache
@@ -100,7 +98,9 @@ class _Builder:
         in_place = op is not call.op
         if op not in DECOMPOSITIONS or (call.written and not in_place):
             return False
-        out = (call.written[0] if in_place else call.results[0]).layout  # type: ignore[union-attr]
+        first = call.written[0] if in_place else call.results[0]
+        assert first is not None
+        out = first.layout
         if out.dtype not in DTYPES or not all(out.shape):
             return False
         operands = [item for item in args[0] if item.numel] if op is torch.ops.aten.cat.default else args
@@ -119,9 +119,9 @@ class _Builder:
         if values is NotImplemented:
             return False
         if in_place:
-            self._write(call.written[0], values, since)
+            self._write(first, values, since)
         elif isinstance(values, Strided):
-            self._contents[call.results[0].storage] = materialised(values, out, since)  # type: ignore[union-attr]
+            self._contents[first.storage] = materialised(values, out, since)
         else:
             self._bind_all(call, values)
         return True
@@ -170,9 +170,6 @@ class _Builder:
             extern.results.append(result)
         if written or not any(call.results) or op.namespace != "aten" or _draws(op):
             self.effects.append(extern)
-
-
-_CASTS = (torch.ops.aten.copy, torch.ops.aten.fill, torch.ops.aten.masked_fill)
 
 
 @functools.cache

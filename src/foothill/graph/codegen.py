@@ -13,7 +13,7 @@ import torch
 
 from foothill.graph.formula import Formula
 from foothill.graph.group import Group
-from foothill.graph.nest import Access, Nest
+from foothill.graph.nest import POSITIONS, Access, Nest
 from foothill.graph.strides import footprint, order_of
 from foothill.kernel import language as tl
 from foothill.kernel.pointwise import compute_type
@@ -34,7 +34,7 @@ Number = int | Word
 
 
 class Place(NamedTuple):
-    buffer: int | None  # the kernel's own buffers come after those that it is given
+    buffer: int | None  # the private ones come after those that the kernel is given; None is `POSITIONS`
     offset: Number
     task_strides: tuple[Number, ...]
     strides: tuple[Number, ...]
@@ -142,7 +142,7 @@ def _choose_blocks(group: Group) -> list[int | None]:
     blocks: list[int | None] = [None] * group.rank
     for nest in group.nests:
         for access in nest.accesses:
-            if access.slot is not None and footprint(nest.sizes, access.strides) == nest.inner_size(0):
+            if access.slot is not POSITIONS and footprint(nest.sizes, access.strides) == nest.inner_size(0):
                 _lengthen_runs(blocks, nest, access)
     if blocks:
         elements = inner_size() * math.prod(block or 1 for block in blocks[:-1])
@@ -192,7 +192,7 @@ class _Launcher:
         spans: dict[tuple[Slot, torch.dtype], tuple[int, int]] = {}
         for nest in self._group.nests:
             for access in nest.accesses:
-                if access.slot is not None and access.slot not in self._group.private:
+                if access.slot is not POSITIONS and access.slot not in self._group.private:
                     reaches = [(size - 1) * step for size, step in zip(nest.sizes, access.strides, strict=True)]
                     low = access.offset + sum(reach for reach in reaches if reach < 0)
                     high = access.offset + sum(reach for reach in reaches if reach > 0)
@@ -204,11 +204,10 @@ class _Launcher:
 
     def _declare_private(self) -> tuple[tuple[torch.dtype, Word], ...]:
         """A task holds only its own part of a private slot, and does not round it."""
-        private = []
+        private: list[tuple[torch.dtype, Word]] = []
         for nest in self._group.nests:
             store = nest.store
             if store.slot in self._group.private and store.slot not in self._digits:
-                assert store.slot is not None
                 self._numbers[store.slot, store.dtype] = len(self.buffers) + len(private)
                 digits = zip(store.strides, self._group.sizes, self._blocks, strict=False)
                 self._digits[store.slot] = sorted(((s, n, min(b or 1, n)) for s, n, b in digits), reverse=True)
@@ -248,14 +247,14 @@ class _Launcher:
 
     def _strides(self, access: Access) -> list[int]:
         if access.slot in self._digits:
-            return [self._in_task(access.slot, stride) for stride in access.strides]  # type: ignore[arg-type]
+            return [self._in_task(access.slot, stride) for stride in access.strides]
         return access.strides
 
     def _place(self, access: Access, strides: list[int]) -> Place:
         slot, offset, task_strides = access.slot, access.offset, access.strides[: self._group.rank]
-        buffer = None if slot is None else self._numbers[slot, access.dtype]
+        buffer = None if slot is POSITIONS else self._numbers[slot, access.dtype]
         if slot in self._digits:
-            offset, task_strides = self._in_task(slot, offset), [0] * len(task_strides)  # type: ignore[arg-type]
+            offset, task_strides = self._in_task(slot, offset), [0] * len(task_strides)
         elif buffer is not None:
             offset -= self.buffers[buffer].offset
 

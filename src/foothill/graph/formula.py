@@ -1,6 +1,7 @@
 """The arithmetic of a fused loop, apart from where its operands lie."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ class Operation(NamedTuple):
     is_exact: bool
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     """Called with a tile or a scalar for each leaf. It is hashable, so kernels are specialised on it."""
 
     operations: tuple[Operation, ...]

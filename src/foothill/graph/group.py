@@ -41,7 +41,7 @@ class Group:
 
 def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group | Fixed]:
     """Each list of nests fills one node. Going backwards, it joins the first of its readers if it can."""
-    readers: dict[Slot, list[Group | None]] = {}  # the last is the first to run; None is a fixed step
+    readers: dict[Slot, list[Group | None]] = {}  # None is a fixed step
     first_read: dict[Slot, tuple[int, Group | None]] = {}
     ordered: list[Group | Fixed] = []
 
@@ -57,7 +57,6 @@ def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group
                 note(slot, position, None)
             continue
         slot = item[0].store.slot
-        assert slot is not None
         host = first_read.get(slot, (0, None))[1]
         if host is not None and _may_move(item, host) and _join(item, host):
             if slot not in outputs and all(reader is host for reader in readers[slot]):
@@ -68,7 +67,7 @@ def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group
             ordered += reversed(hosts)
         for nest, reader in zip(item, hosts, strict=True):
             for load in nest.loads:
-                note(load.slot, reader.position, reader)  # type: ignore[arg-type]
+                note(load.slot, reader.position, reader)
     return ordered[::-1]
 
 

@@ -50,7 +50,7 @@ class _Lowerer:
         self.items: list[list[Nest] | Fixed] = []
         self._live, self._fuses = live, fuses
         self._tape = TapeBuilder()  # its steps move to `items` as soon as they are made
-        self._waiting: set[Node] = set()  # results whose calls have been put off
+        self._waiting: dict[Node, Extern] = {}  # calls that have been put off, by their results
         self._weights = WeightCopies()
 
     def visit(self, node: Node) -> None:
@@ -63,33 +63,28 @@ class _Lowerer:
 
     def view(self, tensor: Strided, need: Need = Need.EAGER) -> View:
         node = tensor.node
-        assert node.memory is not None
-        found = None if need is Need.EAGER else layout.restrided(tensor, node.memory.strides)
+        found = None if need is Need.EAGER else layout.restrided(tensor, node.stored.strides)
         if found is None or tensor.dtype != node.dtype:
             memory, found = self._as_in_eager(tensor), (tensor.strides, tensor.offset)
         else:
-            memory = node.memory
+            memory = node.stored
         return View(memory.slot, tensor.dtype, tensor.shape, found[0], memory.offset + found[1])
 
     def _as_in_eager(self, tensor: Strided) -> View:
         """The node's memory in eager's layout, with the offset counted in the view's type."""
         node = tensor.node
         if node in self._waiting:
-            self._run(node.call)  # type: ignore[attr-defined]
-        memory = node.memory
-        assert memory is not None
+            self._run(self._waiting[node])
+        memory = node.stored
         start, odd = divmod(memory.offset * node.dtype.itemsize, tensor.dtype.itemsize)
         if odd or not (same(node.shape, node.strides, memory.strides) or not node.numel):
             node.memory, start = self._tape.empty(node.dtype, node.shape, node.strides), 0
             copy(self._tape, memory, node.memory)
             self._flush([memory])
-        return dataclasses.replace(node.memory, offset=start) if start != node.memory.offset else node.memory  # type: ignore[union-attr, return-value]
+        return node.stored if start == node.stored.offset else dataclasses.replace(node.stored, offset=start)
 
     def _memory_of(self, tensor: Strided) -> View:
-        if tensor.dtype != tensor.node.dtype:
-            return self._as_in_eager(tensor)
-        assert tensor.node.memory is not None
-        return tensor.node.memory
+        return tensor.node.stored if tensor.dtype == tensor.node.dtype else self._as_in_eager(tensor)
 
     def _flush(self, reads: Sequence[View]) -> None:
         self.items.append(Fixed(self._weights.supply(self._tape.steps), [view.slot for view in reads]))
@@ -111,12 +106,11 @@ class _Lowerer:
         """A nest that waits for no call."""
         while waiting := self._waited_for(nest := self._nest(*args, **kwargs)):
             for result in waiting:
-                self._run(result.call)
+                self._run(self._waiting[result])
         return nest
 
-    def _waited_for(self, nest: Nest) -> list[Result]:
-        found = {load.node for load in nest.loads} & self._waiting
-        return sorted(found, key=lambda node: node.position)  # type: ignore[arg-type]
+    def _waited_for(self, nest: Nest) -> list[Node]:
+        return sorted(self._waiting.keys() & {load.node for load in nest.loads}, key=lambda node: node.position)
 
     def _store(self, node: Node, takes_epilogue: bool = True) -> None:
         if isinstance(node, Reduce):
@@ -133,11 +127,7 @@ class _Lowerer:
                 return
             nests = [self._ready_nest(node.whole(), node.whole(), root=node)]
         self._allocate(node, nests)
-        if len(nests) == 1 and self._is_redundant(node, nests[0]):
-            assert node.memory is not None
-            (load,) = nests[0].loads
-            node.memory = dataclasses.replace(node.memory, slot=load.slot, offset=load.offset)
-        elif nests and not (len(nests) == 1 and isinstance(node, Map) and self._weights.put_off(node, nests[0])):
+        if nests and not (isinstance(node, Map) and self._spares_copy(node, nests[0])):
             self._add(nests, node)
 
     def _allocate(self, node: Node, nests: list[Nest]) -> None:
@@ -152,12 +142,15 @@ class _Lowerer:
             )
             store.slot, store.strides = node.memory.slot, list(steps)
 
-    def _is_redundant(self, node: Node, nest: Nest) -> bool:
-        """Whether the nest only copies memory that could serve as it is."""
-        if not nest.is_copy() or node.has_fixed_layout or not isinstance(node, Map):
+    def _spares_copy(self, node: Node, nest: Nest) -> bool:
+        """If the nest only copies, let its source serve as it is, or leave a weight's copy to its packing."""
+        if not nest.is_copy() or node.has_fixed_layout:
             return False
         (load,) = nest.loads
-        return load.dtype == node.dtype and load.strides == nest.store.strides and not load.node.is_written
+        if load.dtype == node.dtype and load.strides == nest.store.strides and not load.node.is_written:
+            node.memory = dataclasses.replace(node.stored, slot=load.slot, offset=load.offset)
+            return True
+        return self._weights.put_off(node, nest.view(load), nest.view(nest.store))
 
     def _add(self, nests: list[Nest], node: Node) -> None:
         for nest in nests:
@@ -181,7 +174,7 @@ class _Lowerer:
         result = call.results[0] if len(call.results) == 1 else None
         if self._fuses and result is not None and result.numel and keep.can_wait(result):
             result.memory = self._tape.empty(result.dtype, result.shape, _natural_strides(result))
-            self._waiting.add(result)
+            self._waiting[result] = call
         else:
             self._run(call)
 
@@ -194,7 +187,8 @@ class _Lowerer:
 
     def _run(self, call: Extern) -> None:
         results = [result if result in self._live else None for result in call.results]
-        self._waiting.difference_update(results)
+        if results and results[0] is not None:
+            self._waiting.pop(results[0], None)
         args, kwargs = self._arguments(call, lowered=call.lowering is not None)
         returned = NotImplemented
         if call.lowering and self._fuses and call.op in TAKES_EPILOGUE and (only := results[0]) and only.numel:
@@ -205,7 +199,7 @@ class _Lowerer:
         if returned is NotImplemented:
             args, kwargs = self._arguments(call, lowered=False)
             views = [
-                result and self._tape.result(result.dtype, result.shape, _aten_strides(result, args))
+                None if result is None else self._tape.result(result.dtype, result.shape, _aten_strides(result, args))
                 for result in results
             ]
             self._tape.steps.append(AtenCall(call.op, args, kwargs, tuple(views)))
@@ -221,35 +215,36 @@ class _Lowerer:
     def _as_epilogue(self, node: Node) -> bool:
         """Compute the node inside the last call that it waits for, if its loop runs over just that call's result."""
         while len(waiting := self._waited_for(nest := self._nest(node.whole(), node.whole(), root=node))) > 1:
-            self._run(waiting[0].call)
+            self._run(self._waiting[waiting[0]])
         own = [leaf for leaf in nest.loads if leaf.node in waiting]
         if len(own) != 1 or len(nest.accesses) > len(nest.loads) + 1 or node.numel != waiting[0].numel:
             return False
         (result,), (load,) = waiting, own
+        call = self._waiting[result]
+        assert call.lowering is not None
         self._allocate(node, [nest])
         others = [leaf for leaf in nest.leaves if leaf is not load]
         out, *operands = (_shaped_like(result, load, nest, leaf) for leaf in (nest.store, *others))
-        if out is None or None in operands or order_of(_moving(out)) != order_of(_moving(result.memory)):
+        if out is None or None in operands or order_of(_moving(out)) != order_of(_moving(result.stored)):
             node.memory = None
             return False
-        args, kwargs = self._arguments(result.call, lowered=True)
+        args, kwargs = self._arguments(call, lowered=True)
         epilogue = Epilogue(nest.formula.leading(nest.leaves.index(load)), tuple(operands))
-        if result.call.lowering(self._tape, *args, **kwargs, out=out, epilogue=epilogue) is NotImplemented:  # type: ignore[misc]
+        if call.lowering(self._tape, *args, **kwargs, out=out, epilogue=epilogue) is NotImplemented:
             node.memory = None
             return False
-        self._waiting.remove(result)
+        del self._waiting[result]
         self._flush(find((args, kwargs, operands), View))
         return True
 
 
-def _moving(view: Any) -> list[int]:
+def _moving(view: View) -> list[int]:
     return [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
 
 
 def _box(node: Node, start: Ints, shape: Ints) -> Strided:
-    return node.whole().view(
-        shape, node.strides, sum(i * stride for i, stride in zip(start, node.strides, strict=True))
-    )
+    skip = sum(index * stride for index, stride in zip(start, node.strides, strict=True))
+    return node.whole().view(shape, node.strides, skip)
 
 
 def _natural_strides(result: Result) -> Ints:
@@ -264,13 +259,12 @@ def _aten_strides(result: Result, args: tuple[Any, ...]) -> Ints:
     return result.strides
 
 
-def _shaped_like(result: Result, load: Access, nest: Nest, leaf: Access | int | float) -> Any:
+def _shaped_like(result: Node, load: Access, nest: Nest, leaf: Access | int | float) -> Any:
     """The leaf as a view of the result's shape, given how the nest loads the result. None if there is no such view."""
     if not isinstance(leaf, Access):
         return leaf
     sizes, steps = tuple(nest.sizes), tuple(load.strides)
     if min((*steps, *leaf.strides), default=0) < 0 or not is_dense(sizes, steps):
         return None
-    assert result.memory is not None and leaf.slot is not None
-    found = try_translate(result.shape, result.memory.strides, 0, sizes, steps, tuple(leaf.strides))
+    found = try_translate(result.shape, result.stored.strides, 0, sizes, steps, tuple(leaf.strides))
     return found and View(leaf.slot, leaf.dtype, result.shape, found[0], leaf.offset)

@@ -12,14 +12,17 @@ import torch
 from foothill.graph.formula import Formula, Operation
 from foothill.graph.nodes import Iota, Map, Node, Strided, identity
 from foothill.graph.strides import Ints, Split, Unaligned, footprint, order_of, same, translate
-from foothill.runtime.tape import Slot, View
+from foothill.runtime.tape import Slot, SlotKind, View
+
+POSITIONS = Slot(SlotKind.CONSTANT)  # stands for memory whose element i is i, as `arange` reads it
+_UNPLACED = Slot(SlotKind.FRESH)
 
 
 @dataclass(eq=False, slots=True)
 class Access:
-    """The element that each step of the loops touches. With no slot, the value is the position itself."""
+    """The element that each step of the loops touches."""
 
-    slot: Slot | None
+    slot: Slot
     dtype: torch.dtype
     strides: list[int]
     offset: int
@@ -51,7 +54,7 @@ class Nest:
 
     def __post_init__(self) -> None:
         leaves = [leaf for leaf in self.leaves if isinstance(leaf, Access)]
-        self.loads = [leaf for leaf in leaves if leaf.slot is not None]
+        self.loads = [leaf for leaf in leaves if leaf.slot is not POSITIONS]
         self.accesses = [self.store, *leaves]
 
     def split(self, axis: int, inner: int) -> None:
@@ -104,7 +107,6 @@ class Nest:
         return math.prod(self.sizes[first:])
 
     def view(self, access: Access) -> View:
-        assert access.slot is not None
         return View(access.slot, access.dtype, tuple(self.sizes), tuple(access.strides), access.offset)
 
 
@@ -128,7 +130,7 @@ def inline(
             for strides in (reads, writes):
                 strides.insert(axis, strides[axis] * inner)
         else:
-            store = Access(None, target.dtype, writes, target.offset, target.node)
+            store = Access(_UNPLACED, target.dtype, writes, target.offset, target.node)
             return Nest(sizes, Formula(tuple(inliner.operations), result), inliner.leaves, store, fold)
 
 
@@ -147,7 +149,7 @@ class _Inliner:
             if isinstance(node, Map) and (not node.is_kept or node is self._root):
                 self._known[key] = self._operation(node, strides, offset)
             elif isinstance(node, Iota) and (not node.is_kept or node is self._root):
-                self._known[key] = self._leaf(Access(None, node.dtype, list(strides), offset, node))
+                self._known[key] = self._leaf(Access(POSITIONS, node.dtype, list(strides), offset, node))
             else:
                 memory = self._memory_of(tensor)
                 strides, offset = self._through(node, strides, offset, memory.strides)

@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -59,6 +59,11 @@ class Node:
     @property
     def has_fixed_layout(self) -> bool:
         return self.is_output or self.is_written
+
+    @property
+    def stored(self) -> View:
+        assert self.memory is not None, "a node is read before it has memory"
+        return self.memory
 
     def whole(self) -> Strided:
         return Strided(self, self.dtype, self.shape, self.strides, 0)
@@ -123,15 +128,8 @@ def identity(tile: Any) -> Any:
     return tile
 
 
-def _arithmetic(function: Callable[..., Any], is_costly: bool = False) -> Callable[[Strided, Operand], Strided]:
-    def method(left: Strided, right: Operand) -> Strided:
-        dtype = torch.promote_types(left.dtype, right.dtype) if isinstance(right, Strided) else left.dtype
-        return apply(function, left, right, dtype=compute_type(dtype), is_costly=is_costly)
-
-    return method
-
-
-class Strided(NamedTuple):
+@dataclass(slots=True)
+class Strided:
     """A view of a node. Strides may be negative, and `dtype` may read the node's bytes as another type."""
 
     node: Node
@@ -148,9 +146,22 @@ class Strided(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    # Half types give float32.
-    __add__, __sub__ = _arithmetic(operator.add), _arithmetic(operator.sub)  # type: ignore[assignment]
-    __mul__, __truediv__ = _arithmetic(operator.mul), _arithmetic(operator.truediv, True)  # type: ignore[assignment]
+    def _arithmetic(self, function: Callable[..., Any], other: Operand, is_costly: bool = False) -> Strided:
+        """Half types give float32."""
+        dtype = torch.promote_types(self.dtype, other.dtype) if isinstance(other, Strided) else self.dtype
+        return apply(function, self, other, dtype=compute_type(dtype), is_costly=is_costly)
+
+    def __add__(self, other: Operand) -> Strided:
+        return self._arithmetic(operator.add, other)
+
+    def __sub__(self, other: Operand) -> Strided:
+        return self._arithmetic(operator.sub, other)
+
+    def __mul__(self, other: Operand) -> Strided:
+        return self._arithmetic(operator.mul, other)
+
+    def __truediv__(self, other: Operand) -> Strided:
+        return self._arithmetic(operator.truediv, other, is_costly=True)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Strided:
         return Strided(self.node, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
@@ -201,9 +212,10 @@ def apply(
     *operands: Operand,
     dtype: torch.dtype,
     compute: torch.dtype | None = None,
+    casts: bool = True,
     is_costly: bool = False,
 ) -> Strided:
-    """A pointwise node of type `dtype`. Operands are broadcast, and cast to `compute`: by default, `dtype` widened."""
+    """A pointwise node of type `dtype`. It `casts` its operands to `compute`: by default, `dtype` widened."""
     tensors = [operand for operand in operands if isinstance(operand, Strided)]
     shape = tensors[0].shape if tensors else ()
     if any(tensor.shape != shape for tensor in tensors):
@@ -219,7 +231,7 @@ def apply(
         is_kept=False,
         function=function,
         operands=operands,
-        compute=compute or compute_type(dtype),
+        compute=(compute or compute_type(dtype)) if casts else None,
         is_costly=is_costly,
     ).whole()
 
@@ -231,17 +243,9 @@ def dense_like(tensor: Strided) -> Ints:
 
 
 def copy(source: Strided, dtype: torch.dtype, strides: Ints | None = None) -> Strided:
-    return Map(
-        dtype=dtype,
-        shape=source.shape,
-        strides=dense_like(source) if strides is None else strides,
-        inputs=[source],
-        is_kept=False,
-        function=identity,
-        operands=(source,),
-        compute=None,
-        is_costly=False,
-    ).whole()
+    node = apply(identity, source, dtype=dtype, casts=False).node
+    node.strides = node.strides if strides is None else strides
+    return node.whole()
 
 
 def as_tensor(operand: Operand, dtype: torch.dtype) -> Strided:

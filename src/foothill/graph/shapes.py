@@ -86,7 +86,7 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], 
             return item
         if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_conj() or item.is_neg():
             raise Untraceable(f"{op} returns something other than plain tensors")
-        source = next((i for i, tensor in enumerate(tensors) if torch._C._is_alias_of(tensor, item)), None)
+        source = next((i for i, tensor in enumerate(tensors) if _share_storage(tensor, item)), None)
         layout = Layout(
             item.dtype, tuple(item.shape), item.stride(), 0 if source is None else int(item.storage_offset())
         )
@@ -98,6 +98,10 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], 
         except Exception as error:  # the real call will raise the real error, if there is one
             raise Untraceable(f"the result of {op} is not known without running it: {error}") from error
         return describe(result)
+
+
+def _share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
 
 
 def _fake_mode() -> Any:

@@ -71,7 +71,7 @@ class Placeholder(torch.Tensor):
         tensor.symbol = symbol
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.symbol})"
 
     def tolist(self) -> Any:

@@ -4,10 +4,8 @@ A lowering packs such an operand like any weight. The cast then moves inside the
 weight has changed.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
-from foothill.graph.nest import Nest
 from foothill.graph.nodes import Extern, Need, Node
 from foothill.graph.trace import find
 from foothill.ops.copy import copy
@@ -18,17 +16,14 @@ class WeightCopies:
     def __init__(self) -> None:
         self._pending: dict[Slot, tuple[View, View]] = {}  # the weight and its copy, by the copy's slot
 
-    def put_off(self, node: Node, nest: Nest) -> bool:
-        """Take over the nest, if it copies a weight for lowerings alone."""
-        if not nest.is_copy() or node.has_fixed_layout or not nest.loads[0].slot.is_weight:  # type: ignore[union-attr]
+    def put_off(self, node: Node, source: View, target: View) -> bool:
+        """Take over the copy that fills the node, if its source is a weight and only lowerings read it."""
+        if not source.slot.is_weight or any(need is Need.EAGER for _, need in node.needs):
             return False
-        if not all(isinstance(reader, Extern) for reader in node.readers) or any(
-            n is Need.EAGER for _, n in node.needs
-        ):
+        if not all(isinstance(reader, Extern) for reader in node.readers):
             return False
-        target = nest.view(nest.store)
         target.slot.is_weight = True
-        self._pending[target.slot] = nest.view(nest.loads[0]), target
+        self._pending[target.slot] = source, target
         return True
 
     def supply(self, steps: Sequence[Step]) -> list[Step]:
@@ -38,7 +33,10 @@ class WeightCopies:
             if isinstance(step, Derive) and step.source.slot in self._pending:
                 weight, target = self._pending[step.source.slot]
                 copy(inner := TapeBuilder(), weight, target)
-                key = (step.key, *(dataclasses.replace(view, slot=None) for view in (target, step.source)))  # type: ignore[arg-type]
+                key = (
+                    step.key,
+                    *((view.dtype, view.shape, view.strides, view.offset) for view in (target, step.source)),
+                )
                 tape.steps.append(Derive(weight, key, step.target, (*inner.steps, *step.steps)))
                 continue
             for view in _operands(step) if self._pending else ():

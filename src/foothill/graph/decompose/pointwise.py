@@ -73,7 +73,9 @@ def _test(function: Callable[..., Tile]) -> Callable[..., Any]:
 
 
 def common_type(*operands: Operand) -> torch.dtype:
-    kinds = [(item.dtype, min(item.ndim, 1)) if isinstance(item, Strided) else type(item) for item in operands]
+    kinds: list[Any] = [
+        (item.dtype, min(item.ndim, 1)) if isinstance(item, Strided) else type(item) for item in operands
+    ]
     return _common_type(tuple(kinds), torch.get_default_dtype())
 
 
@@ -91,8 +93,10 @@ def silu(x: Tile) -> Tile:
 
 
 def gelu(x: Tile) -> Tile:
-    size = abs(x)
-    tail = tl.exp2(functools.reduce(lambda total, c: tl.fma(total, size, c), reversed(_NORMAL_TAIL)))
+    size, exponent = abs(x), tl.as_tile(_NORMAL_TAIL[-1])
+    for coefficient in reversed(_NORMAL_TAIL[:-1]):
+        exponent = tl.fma(exponent, size, coefficient)
+    tail = tl.exp2(exponent)
     return x * tl.where(x > 0, 1.0 - tail, tail)
 
 
@@ -258,15 +262,10 @@ decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide.default
 decomposes(aten.remainder.Scalar)(_by_positive_integer(operator.mod))
 
 
-def _select(condition: Tile, if_true: Tile, if_false: Tile) -> Tile:
-    return tl.where(condition, if_true, if_false)
-
-
 @decomposes(aten.where.self)
 def where(out: Layout, condition: Strided, if_true: Operand, if_false: Operand) -> Strided:
-    result = apply(_select, condition, as_tensor(if_true, out.dtype), as_tensor(if_false, out.dtype), dtype=out.dtype)
-    result.node.compute = None  # type: ignore[attr-defined]  # the condition stays a mask
-    return result
+    choices = (as_tensor(if_true, out.dtype), as_tensor(if_false, out.dtype))
+    return apply(tl.where, condition, *choices, dtype=out.dtype, casts=False)
 
 
 @decomposes(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
