@@ -254,6 +254,10 @@ def test_quantised_grouped_products(check):
     tiles = w.view(3, 2, 16, 2, 32).permute(0, 3, 1, 2, 4).contiguous()
     check(torch_npu.npu_grouped_matmul_swiglu_quant, swiglu, x, tiles, ends, scale, rows)
 
+    viewed = torch_npu.npu_format_cast(w.to("npu"), 29).view(tiles.shape)
+    y, *_ = torch_npu.npu_grouped_matmul_swiglu_quant(x.to("npu"), viewed, *(t.to("npu") for t in (ends, scale, rows)))
+    assert (y.cpu() - swiglu()[0]).abs().max() <= 0.501
+
     half = torch.randn(7, 32).half()
     weight_only = lambda *_, **__: in_groups(grouped(half, w) * scale.half()[OWNERS])  # noqa: E731
     check(torch_npu.npu_grouped_matmul, weight_only, [half], [w], antiquant_scale=[scale.half()], **options)

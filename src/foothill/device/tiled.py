@@ -25,6 +25,7 @@ from foothill.runtime.storage import is_tiled, mark_written
 from foothill.runtime.tape import TapeBuilder, View, dense_strides
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_TAKE_TILES = ("npu::npu_grouped_matmul_swiglu_quant", "npu::npu_grouped_matmul_swiglu_quant_v2")
 _tapes = functools.lru_cache(maxsize=1024)
 
 
@@ -97,9 +98,20 @@ def _storage_shape(tensor: Tensor, record: Record) -> tuple[int, ...] | None:
     return record.sizes if record.geometry.is_contiguous() else record.geometry.by_falling_stride().sizes
 
 
+def _as_matrices(weight: Any) -> Any:
+    """A view of NZ matrices in the shape of their tiles means those tiles, which a plain copy would not hold."""
+    if isinstance(weight, list):
+        return list(map(_as_matrices, weight))
+    if weight.ndim == 5 and is_tiled(weight) and len(sizes := record_of(weight).sizes) == 3:
+        return weight.view(len(weight), sizes[1], -1)
+    return weight
+
+
 def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call of `op` that has an argument in a private format."""
     result = NotImplemented
+    if op._schema.name in _TAKE_TILES:
+        args = [args[0], _as_matrices(args[1]), *args[2:]]
     if op is CLONE:
         result = _clone(args[0], kwargs["memory_format"])
     elif op is COPY:
