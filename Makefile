@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint
+.PHONY: demo test bench lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/foothill demo
@@ -17,6 +17,9 @@ lint: $(VENV)/.installed-lint $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m foothill.card.page > docs/rules.md
 
 $(VENV)/.installed: pyproject.toml constraints.txt src/foothill.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

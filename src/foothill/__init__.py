@@ -3,4 +3,15 @@
 # Every start of Python imports this module, so it imports nothing that is not loaded already.
 from foothill.activation import is_active
 
-__all__ = ["is_active"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+__all__ = ["ignore", "is_active"]
+
+
+def ignore(*rules: str) -> "AbstractContextManager[None]":
+    """Switches the named card rules off for this thread, inside a `with` block."""
+    from foothill.card import faults
+
+    return faults.ignore(*rules)

@@ -1,12 +1,18 @@
 """The `foothill` command."""
 
 import argparse
+import json
 import os
+import signal
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from importlib import metadata
+from pathlib import Path
 
 from foothill import activation
+from foothill.card import chips, report, rules
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,8 +24,60 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser(
         "demo", help="run a diffusion transformer block on the device, check it and time it beside the CPU"
     ).set_defaults(run=_demo)
+    _describe_run(commands.add_parser("run", help="run a program on the device, and report what a card would refuse"))
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)
+
+
+def _describe_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chip", type=str.lower, choices=chips.CHIPS, help="default: FOOTHILL_CHIP, or else a2")
+    parser.add_argument("--keep-going", action="store_true", help="let each fault pass, and list them all at the end")
+    parser.add_argument("--ignore", action="append", default=[], metavar="RULE", help="switch a rule off; may repeat")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the program and its arguments")
+    parser.set_defaults(run=_run, fail=parser.error)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """The program gets its own process, and the settings reach every process that it starts."""
+    program = ["-m", *arguments.module, *arguments.script] if arguments.module else arguments.script
+    if not program:
+        arguments.fail("name a script, or a module with -m")
+    os.environ["FOOTHILL"] = "on"
+    if reason := activation.why_hidden():
+        raise SystemExit(f"foothill is off: {reason}")
+    ignored = " ".join([os.environ.get("FOOTHILL_IGNORE", ""), *arguments.ignore]).replace(",", " ").split()
+    try:
+        chip = chips.named(arguments.chip) if arguments.chip else chips.current()
+        settings = {"FOOTHILL_CHIP": chip.key, "FOOTHILL_IGNORE": ",".join(rules.named(name).name for name in ignored)}
+    except ValueError as error:
+        arguments.fail(str(error))
+    if arguments.keep_going:
+        settings["FOOTHILL_KEEP_GOING"] = "1"
+    with tempfile.TemporaryDirectory(prefix="foothill-", ignore_cleanup_errors=True) as folder:
+        status = _wait_for([sys.executable, *program], os.environ | settings | {report.FOLDER_SETTING: folder})
+        summary = report.load(folder, chip.key) | {"exit_status": status}
+    print(f"\n{report.as_text(summary)}", file=sys.stderr)
+    if status:
+        print(f"The program stopped with status {status}.", file=sys.stderr)
+    if arguments.json:
+        try:
+            arguments.json.write_text(json.dumps(summary, indent=2) + "\n")
+        except OSError as error:
+            raise SystemExit(f"foothill: cannot write the report: {error}") from None
+    return status or int(bool(summary["faults"]))
+
+
+def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=environment) as program:
+        # The terminal sends Ctrl-C to the program too. Either way, there is a report once it has stopped.
+        handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: program.terminate()}
+        previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        status = program.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return 128 - status if status < 0 else status
 
 
 def _demo(arguments: argparse.Namespace) -> int:
@@ -46,7 +104,6 @@ def _facts() -> Iterator[tuple[str, str]]:
 
     import torch
 
-    from foothill.card import chips
     from foothill.device import core
     from foothill.kernel.llvm.processor import host
     from foothill.runtime.paths import cache_dir

@@ -95,31 +95,6 @@ def test_a_custom_operator():
     del plans.CUSTOM_OPERATORS[op]
 
 
-def test_a_check_sees_the_users_operator_once_and_not_its_pieces():
-    seen = []
-
-    def check(op, args, kwargs):
-        seen.append(op)
-        if args[0].dtype == torch.int16:
-            raise RuntimeError("refused")
-
-    x = torch.ones(2, 3, device="npu")
-    refused, tracked = x.short(), x.clone().requires_grad_()
-    dispatch.add_check(check, {aten.repeat_interleave.self_int, aten.clone.default})
-    try:
-        for tensor in (x, x, tracked, tracked):
-            assert tensor.repeat_interleave(2, dim=1).requires_grad == tensor.requires_grad
-        assert seen == [aten.repeat_interleave.self_int] * 2
-        with interception.internal():
-            refused.clone()
-        for _ in range(2):
-            with pytest.raises(RuntimeError, match="refused"):
-                refused.clone()
-    finally:
-        dispatch.remove_check(check)
-    assert refused.clone().dtype == torch.int16
-
-
 def test_an_interceptor_sees_work_and_can_replace_it():
     seen = []
 

@@ -12,6 +12,7 @@ from foothill.device import (
     autocast,
     batch_norm,  # noqa: F401 (it adds kernels)
     dispatch,
+    enforcement,
     kernels,
     patches,
 )
@@ -57,6 +58,7 @@ def _register(module: types.ModuleType) -> None:
     native().register_device()
     dispatch.install(served_elsewhere=kernels.KERNELS)
     kernels.install(_library)
+    enforcement.install()
     autocast.install()
     patches.install()
     _size_memory()

@@ -2,24 +2,20 @@
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from foothill.card import chips
-from foothill.device import copies, options, tiled
+from foothill.card import checks, chips, faults, tables
+from foothill.device import copies, enforcement, options, tiled
 from foothill.ops.registry import LOWERINGS, load_lowerings
 from foothill.runtime import interception, plans
 from foothill.runtime.glue import HOOKS, native
 from foothill.runtime.plans import CUSTOM_OPERATORS, Plan, Route, Trait
 from foothill.runtime.program import load_program
 from foothill.runtime.schemas import from_glue, has_kernel, leaves, operator_named, written_positions
-
-# Called with the operator, `args` and `kwargs` of a user's call, unless one like it has passed before. It raises to
-# refuse the call. It may depend on types, shapes, strides, private formats and every argument but tensors and floats.
-Check = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]
 
 # Their CPU kernels only rearrange sizes, strides and storages.
 _METADATA_ONLY = {
@@ -48,7 +44,6 @@ _STAY_COMPOSITE = {
 }
 _CAST = torch.ops.aten._to_copy.default
 
-_checks: list[tuple[Check, Collection[OpOverload] | None]] = []
 _registered: set[str] = set()
 _composite: set[str] = set()
 _lock = threading.RLock()
@@ -71,28 +66,16 @@ def install(served_elsewhere: Collection[str]) -> None:
     _registered.update(names.difference(served_elsewhere))
     for name in _registered:
         native().register_backend(name)
-    _register(_CAST)
     for op in CUSTOM_OPERATORS:
         plans.register_custom(op)
+    for op in (_CAST, *(operator_named(f"aten::{name}") for name in tables.SEEN_WHOLE)):
+        _register(op)
 
 
 def forget_plans() -> None:
     """Has every operator and every call decided again."""
     _register_lowerings.cache_clear()
     native().forget_plans()
-
-
-def add_check(check: Check, operators: Collection[OpOverload] | None = None) -> None:
-    """Shows calls of `operators` to `check`, before torch decomposes them. None means all that reach the device."""
-    for op in operators or ():
-        _register(op)
-    _checks.append((check, operators))
-    forget_plans()
-
-
-def remove_check(check: Check) -> None:
-    _checks[:] = [entry for entry in _checks if entry[0] is not check]
-    forget_plans()
 
 
 def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan | None:
@@ -139,11 +122,11 @@ def _register(op: OpOverload) -> None:
         native().register_backend(name)
 
 
-def _describe(name: str) -> int:
+def _describe(name: str) -> tuple[int, int]:
     _register_lowerings()
     op = operator_named(name)
     packet = op._schema.name
-    traits = Trait(0)
+    traits = enforcement.ordering_traits(op)
     if name not in _registered and op not in CUSTOM_OPERATORS and not has_kernel(name, "CPU"):
         raise NotImplementedError(f"Could not run '{name}' on npu: it has a kernel for neither npu nor the CPU")
     if packet in _METADATA_ONLY:
@@ -162,19 +145,26 @@ def _describe(name: str) -> int:
         traits |= Trait.KEYED | Trait.KEYED_BY_VALUES
     if op in (copies.CLONE, copies.COPY):
         traits |= Trait.KEYED | Trait.KEYED_BY_PLACE
-    if any(op in operators if operators is not None else Trait.METADATA_ONLY not in traits for _, operators in _checks):
-        traits |= Trait.KEYED
     written = sum(1 << position for position in written_positions(op))
-    return (traits | written << plans.WRITTEN_SHIFT) & (1 << 63) - 1
+    return (traits | written << plans.WRITTEN_SHIFT) & (1 << 63) - 1, enforcement.signs(op)
 
 
 def _miss(name: str, device: torch.device, checked: bool, in_pieces: bool, *values: Any) -> int:
     op = operator_named(name)
     args, kwargs = from_glue(op, values)
-    for check, operators in _checks if checked else ():
-        if operators is None or op in operators:
-            check(op, args, kwargs)
-    if in_pieces or op._schema.name in _METADATA_ONLY or (name in _composite and op not in LOWERINGS):
+    passed_over = faults.passed_over
+    if checked:
+        call = checks.Call.of(op, args, kwargs)
+        for finding in checks.findings(call):
+            finding.report()
+        if checks.is_double_cast(call):
+            return int(Route.PYTHON)
+    route = int(Route.DEFAULT) if in_pieces else _choose_route(op, device, args, kwargs)
+    return route if faults.passed_over == passed_over else route | int(Route.ONCE)
+
+
+def _choose_route(op: OpOverload, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    if op._schema.name in _METADATA_ONLY or (op.name() in _composite and op not in LOWERINGS):
         return int(Route.DEFAULT)
     if tiled.any_tiled(args, kwargs):
         return int(Route.PYTHON)
@@ -188,6 +178,8 @@ def _miss(name: str, device: torch.device, checked: bool, in_pieces: bool, *valu
 def _run(name: str, *values: Any) -> tuple[Any, ...]:
     op = operator_named(name)
     args, kwargs = from_glue(op, values)
+    if op is _CAST:
+        return (op(*args, **kwargs | {"dtype": checks.cast_double()}),)
     if not tiled.any_tiled(args, kwargs):
         return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))
     if not torch._C._should_allow_numbers_as_tensors(op._opname):
@@ -204,5 +196,8 @@ def _number_as_tensor(argument: torch.Argument, value: Any) -> Any:
 
 def _intercept(name: str, *values: Any) -> tuple[Any, ...] | None:
     op = operator_named(name)
-    result = interception.ask_interceptors(op, *from_glue(op, values))
+    args, kwargs = from_glue(op, values)
+    if op is _CAST and checks.is_double_cast(checks.Call.of(op, args, kwargs)):
+        kwargs["dtype"] = checks.cast_double()
+    result = interception.ask_interceptors(op, args, kwargs)
     return None if result is NotImplemented else plans.as_returns(op, result)

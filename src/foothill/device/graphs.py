@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from foothill.device import options, queues, streams
+from foothill.card import faults, rules
+from foothill.device import captured, options, queues, races, streams
 from foothill.device.queues import Item, RecordingQueue
 from foothill.device.streams import StreamState
 from foothill.runtime.schemas import in_order, leaves
@@ -24,21 +25,19 @@ _WITH_ACLOP = {"add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "exp", "ge
 
 
 class _Capture(RecordingQueue):
-    is_capture = True
+    is_capture = keeps_order = True
 
     def __init__(self, origin: StreamState, auto_tasks: list[_AutoTask] | None = None) -> None:
         super().__init__(origin)
         self.auto_tasks = auto_tasks
         self.group: TaskGroup | None = None  # that has begun and not ended
 
-    def refuse_host_wait(self, what: str) -> NoReturn:
-        raise RuntimeError(
-            f"{what} makes the host wait for {self.origin}, which is being captured (error 107027: the stream is "
-            "captured). Keep the value on the device, or move the call out of the capture."
-        )
+    def refuse_host_wait(self, what: str) -> None:
+        faults.report(rules.CAPTURE_HOST_WAIT, f"{what} makes the host wait for {self.origin}, which is being captured")
 
     def is_done(self, what: str) -> bool:
         self.refuse_host_wait(what)
+        return True
 
     def take(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(call, Tape):
@@ -61,6 +60,8 @@ class _Capture(RecordingQueue):
 
 class _Update(_Capture):
     """Records the work that takes the place of a task group's."""
+
+    keeps_order = False
 
     def __init__(self, origin: StreamState, target: TaskGroup) -> None:
         super().__init__(origin)
@@ -103,6 +104,9 @@ class Graph:
     def __init__(self) -> None:
         self.items: list[Item] | None = None
         self.device = 0
+        self._outside: list[captured.Outside] = []
+        self._read: list[torch.Tensor] = []
+        self._written: list[torch.Tensor] = []
         self._capture: _Capture | None = None
         self._auto_tasks: list[_AutoTask] | None = None
 
@@ -128,28 +132,32 @@ class Graph:
             raise RuntimeError("a capture must end on the same stream that it began on")
         self._capture = None
         items = capture.close()
+        races.rest()
         if capture.group is not None:
             raise RuntimeError("the capture ended inside a task group: call graph_task_group_end first")
         for stream, work in capture.last_work.items():
             if not streams.ordered_before(work, capture.origin):
-                raise RuntimeError(
-                    f"the capture ended with work on {stream} that was never joined (error 107025: an unjoined "
-                    "stream). Call torch.npu.current_stream().wait_stream(side) before the capture ends."
-                )
+                faults.report(rules.CAPTURE_UNJOINED, f"the capture ended with work on {stream} that was never joined")
         self.items = items
+        self._outside = capture.recorder.outside()
+        self._read, self._written = capture.recorder.constants()
 
     def replay(self) -> None:
         if self.items is None:
             raise RuntimeError("replay() was called without a preceding successful capture")
         stream = queues.current_stream(self.device)
         if stream.is_capturing:
-            raise RuntimeError("a graph cannot be replayed during a capture: call the function that it captured")
+            faults.report(rules.CAPTURE_REPLAY, "a graph cannot be replayed during a capture")
+        captured.check_alive(self._outside)
+        if stream.id != streams.DEFAULT_STREAM or races.is_tracking():
+            races.note("a graph's replay", self.device, False, True, self._read, self._written, ())
         queues.launch(stream, self.items)
 
     def reset(self) -> None:
         if self._capture is not None:
             self._capture.close()
         self.items = self._capture = self._auto_tasks = None
+        self._outside, self._read, self._written = [], [], []
 
     def update(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Issue each task again on the current stream. One mapping serves all the tasks, or each has its own."""
@@ -205,11 +213,12 @@ def _without_waits(items: list[Item]) -> list[Any]:
 
 
 def _refuse_aclop(op: OpOverload, args: Sequence[Any]) -> None:
-    if op.namespace != "aten" or op._opname.removesuffix("_") not in _WITH_ACLOP:
-        return
-    tiled = any(is_tiled(item) for item in leaves(args) if isinstance(item, torch.Tensor))
-    if options.jit_compile() or (tiled and options.allow_internal_format()):
-        raise RuntimeError(
-            f"Cannot run aclop operators during NPU graph capture, and {op.name()} is one here. Set "
-            "torch.npu.config.allow_internal_format = False and torch.npu.set_compile_mode(jit_compile=False)."
-        )
+    tiled = {is_tiled(item) for item in leaves(args) if isinstance(item, torch.Tensor)}
+    if op is torch.ops.aten.copy_.default:
+        is_aclop = len(tiled) == 2 and options.allow_internal_format()  # it converts the format
+    else:
+        has_aclop = op.namespace == "aten" and op._opname.removesuffix("_") in _WITH_ACLOP
+        is_aclop = has_aclop and (options.jit_compile() or (any(tiled) and options.allow_internal_format()))
+    if is_aclop:
+        what = f"Cannot run aclop operators during NPU graph capture, and {op.name()} is one here"
+        faults.report(rules.CAPTURE_ACLOP, what)

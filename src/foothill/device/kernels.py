@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from foothill.device import races, streams
 from foothill.runtime.glue import never_compiled
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,6 +38,7 @@ def _set_empty(tensor: Tensor) -> Tensor:
 @serves("record_stream")
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     """A stream's work is over before a tensor can be freed, so its memory needs no holding back."""
+    races.record_stream_of(tensor, streams.state(stream.device_index, stream.stream_id))
 
 
 @serves("_lazy_clone")

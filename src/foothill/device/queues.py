@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import torch
 from torch._ops import OpOverload
 
+from foothill.card import checks
 from foothill.device import streams
 from foothill.device.recorder import HostNeedsValues, Recorder
-from foothill.device.streams import StreamState
+from foothill.device.streams import StreamState, current_stream
 from foothill.runtime import interception
-from foothill.runtime.glue import native
 from foothill.runtime.schemas import leaves
 from foothill.runtime.tape import Tape
 
@@ -49,23 +49,28 @@ class RecordingQueue(streams.Queue):
             return self.recorder.finish()
 
     def take(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = "a compiled kernel" if isinstance(call, Tape) else call.name()
-        if isinstance(call, Tape):
-            if any(place.type != "npu" for place in kwargs["outputs"] or ()):
-                self.refuse_host_wait("A compiled graph that returns a CPU tensor")
-        elif call.overloadpacket is torch.ops.aten.copy_:
-            self._check_copy(*args, **kwargs)
-        try:
-            return self.recorder.add(call, args, kwargs)
-        except HostNeedsValues:
-            self.refuse_host_wait(".item()" if "_local_scalar_dense" in name else name)
+        what = _why_host_waits(call, args, kwargs)
+        if what is None:
+            try:
+                return self.recorder.add(call, args, kwargs)
+            except HostNeedsValues:
+                what = ".item()" if call is torch.ops.aten._local_scalar_dense.default else str(call)
+        self.refuse_host_wait(what)
+        # The fault was let pass, so the call runs now, and needs real values.
+        self.recorder.run_so_far()
+        return NotImplemented
 
-    def _check_copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
+
+def _why_host_waits(call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    if isinstance(call, Tape):
+        on_host = any(place.type != "npu" for place in kwargs["outputs"] or ())
+        return "A compiled graph that returns a CPU tensor" if on_host else None
+    if call is torch.ops.aten.copy_.default and isinstance(args[1], torch.Tensor):
+        target, source, non_blocking = args
         host = target if target.is_cpu else source
         if host.is_cpu and not (non_blocking and host.is_pinned()):
-            self.refuse_host_wait(
-                f"A copy {'to' if target.is_cpu else 'from'} the host that is not both non_blocking and pinned"
-            )
+            return f"A copy {'to' if target.is_cpu else 'from'} the host that is not both non_blocking and pinned"
+    return f"{call}, which falls back to the CPU," if checks.falls_back(call) else None
 
 
 class _Backlog(RecordingQueue):
@@ -117,11 +122,6 @@ class Wait:
 Item = Callable[[], Any] | Wait
 
 
-def current_stream(device: int | None = None) -> StreamState:
-    index = native().current_device() if device is None else device
-    return streams.state(index, native().current_stream(torch.device("npu", index)))
-
-
 def launch(stream: StreamState, items: Sequence[Item]) -> None:
     """Run the items, or as many as can run now; the rest join the stream's queue."""
     for position, item in enumerate(items):
@@ -129,6 +129,7 @@ def launch(stream: StreamState, items: Sequence[Item]) -> None:
             item.flag.waiting.append(_Backlog(stream))
         if isinstance(stream.queue, RecordingQueue):
             stream.queue.recorder.items.extend(items[position:])
+            stream.queue.keeps_order &= not any(isinstance(later, Wait) for later in items[position:])
             stream.queue.last_work[stream] = streams.stamp(stream)
             return
         if not isinstance(item, Wait):

@@ -6,6 +6,7 @@ holds become the tapes' constants, and the rest become temporaries, whose memory
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +17,12 @@ from torch._subclasses import fake_tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
+from foothill.card import lines
+from foothill.device import captured
 from foothill.device.dispatch import plan_call
 from foothill.runtime.glue import native
 from foothill.runtime.plans import outside_the_call
+from foothill.runtime.program import written_views
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 from foothill.runtime.storage import is_tiled
@@ -59,10 +63,13 @@ class Recorder:
         self._pieces: list[Piece] = []
         self._buffers: dict[int, _Buffer] = {}
         self._fakes: fake_tensor.FakeTensorMode | None = None
+        self._began = native().now()
+        self._outside: list[captured.Outside] = []
+        self._pieces_run = 0
 
     def add(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would return."""
-        if not self._pieces or self.items[-1] is not self._pieces[-1]:
+        if len(self._pieces) == self._pieces_run or self.items[-1] is not self._pieces[-1]:
             self._pieces.append(Piece())
             self.items.append(self._pieces[-1])
         if isinstance(call, Tape):
@@ -88,10 +95,33 @@ class Recorder:
                 storage = torch.UntypedStorage(buffer.slot.nbytes, device=self.device)
             if storage is not None:
                 buffer.slot.kind = SlotKind.CONSTANT
-                buffer.slot.tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                buffer.slot.tensor = captured.bytes_of(storage)
         for piece in self._pieces:
             piece.run = Replay(piece.builder.finish(()), self.device, raw=True)
         return self.items
+
+    def run_so_far(self) -> None:
+        """Gives the tensors their values, for a call that cannot wait until a replay."""
+        self.finish()
+        for piece in self._pieces[self._pieces_run :]:
+            piece()
+        self._pieces_run = len(self._pieces)
+
+    def outside(self) -> list[captured.Outside]:
+        """The memory that a finished recording uses and the program must keep."""
+        for tensor in itertools.chain(*self.constants()):
+            if (native().history(tensor) or (0,))[0] >= self._began:
+                captured.mark_as_graphs(tensor.untyped_storage())
+        return [memory for memory in self._outside if not captured.is_graphs(memory.storage)]
+
+    def constants(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The bytes on the device that a finished recording only reads, and those that it writes."""
+        written = {view.slot for piece in self._pieces for view in written_views(piece.builder.steps)}
+        found: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+        for slot in (buffer.slot for buffer in self._buffers.values()):
+            if slot.tensor is not None and slot.tensor.device == self.device and slot.tensor.numel():
+                found[slot in written].append(slot.tensor)
+        return found
 
     def _view(self, tensor: torch.Tensor) -> View:
         if tensor.is_conj() or tensor.is_neg():
@@ -99,10 +129,18 @@ class Recorder:
         storage = tensor.untyped_storage()
         known = storage._cdata in self._buffers
         buffer = self._buffers[storage._cdata] if known else self._track(storage, Slot(SlotKind.CONSTANT))
+        if not known:
+            self._note_outside(tensor)
         if not known or is_tiled(tensor) or storage.nbytes() != buffer.slot.nbytes:
             buffer.kept = storage  # its values or its format come from outside the tapes
         buffer.shared |= buffer.piece is not self._pieces[-1]
         return View(buffer.slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def _note_outside(self, tensor: torch.Tensor) -> None:
+        history = native().history(tensor)
+        if history is not None and history[0] < self._began:
+            description = f"a {tensor.dtype} tensor of shape {list(tensor.shape)}"
+            self._outside.append(captured.Outside(tensor.untyped_storage(), description, lines.current()))
 
     def _track(self, storage: torch.UntypedStorage, slot: Slot) -> _Buffer:
         self._buffers[storage._cdata] = _Buffer(slot, StorageWeakRef(storage), self._pieces[-1])
@@ -114,6 +152,7 @@ class Recorder:
         whole = tensor.nbytes == storage.nbytes() and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
         if whole and storage._cdata not in self._buffers and _is_only_owner(tensor):
             self._track(storage, Slot(SlotKind.FRESH, storage.nbytes()))
+            self._note_outside(tensor)
 
     def _inline(self, tape: Tape, returns: Sequence[Any], tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         given = [self._view(tensor) for tensor in tensors]

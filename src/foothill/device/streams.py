@@ -2,7 +2,8 @@
 
 Work runs in order on the calling thread. Vector clocks track what the card would guarantee about that order, so
 that a race can be reported although it cannot happen here. `stamp` names the work being issued to a stream now;
-`ordered_before` and `host_has_seen` tell whether that work is sure to be over.
+`ordered_before` and `host_has_seen` tell whether that work is sure to be over. All streams count in the same epochs,
+which the glue keeps.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
+
+import torch
 
 from foothill.runtime.glue import HOOKS, native
 
@@ -24,6 +27,7 @@ class Queue:
     """Takes the work of streams that are being captured, or that wait for an event still to be recorded."""
 
     is_capture = False
+    keeps_order = False  # whether the clocks say in what order its work will run
 
     def __init__(self) -> None:
         observe()
@@ -43,7 +47,7 @@ class Queue:
         for stream in self.streams:
             stream.queue = None
 
-    def refuse_host_wait(self, what: str) -> NoReturn:
+    def refuse_host_wait(self, what: str) -> None:
         raise NotImplementedError
 
     def is_done(self, what: str) -> bool:
@@ -54,7 +58,6 @@ class Queue:
 class StreamState:
     device: int
     id: int
-    epoch: int = 1  # goes up whenever an event or the host takes note of the work so far
     seen: Clock = field(default_factory=dict)
     queue: Queue | None = None
 
@@ -86,6 +89,7 @@ class EventState:
 
 # Called after the host has waited for device work.
 on_host_wait: list[Callable[[], None]] = []
+on_new_stream: list[Callable[[], None]] = []
 
 _lock = threading.RLock()
 _streams: dict[tuple[int, int], StreamState] = {}
@@ -105,8 +109,15 @@ def state(device: int, stream_id: int) -> StreamState:
     return _streams.get(key) or _streams.setdefault(key, StreamState(device, stream_id))
 
 
+def current_stream(device: int | None = None) -> StreamState:
+    index = native().current_device() if device is None else device
+    return state(index, native().current_stream(torch.device("npu", index)))
+
+
 def next_stream_id(device: int, priority: int) -> int:
     observe()
+    for listener in on_new_stream:
+        listener()
     urgent = priority < 0
     turn = next(_turns.setdefault((device, urgent), itertools.count()))
     return 1 + POOL_SIZE * urgent + turn % POOL_SIZE
@@ -117,11 +128,13 @@ def priority_of(stream_id: int) -> int:
 
 
 def stamp(stream: StreamState) -> Stamp:
-    return Stamp(stream, stream.epoch)
+    return Stamp(stream, native().now())
 
 
 def host_has_seen(work: Stamp) -> bool:
-    return _host_seen.get(work.stream, 0) >= work.epoch
+    if _host_seen.get(work.stream, 0) >= work.epoch:
+        return True
+    return work.stream.id == DEFAULT_STREAM and native().settled(work.stream.device) >= work.epoch
 
 
 def ordered_before(work: Stamp, stream: StreamState) -> bool:
@@ -155,6 +168,11 @@ def synchronize_device(device: int) -> None:
     for stream in list(_streams.values()):
         if stream.device == device:
             synchronize_stream(stream, "torch.npu.synchronize()")
+
+
+def assume_finished() -> None:
+    """Takes all the work so far to be over, without waiting for any."""
+    _host_learns(dict.fromkeys(list(_streams.values()), native().close_epoch()))
 
 
 def query_event(event: EventState) -> bool:
@@ -212,8 +230,7 @@ def _unpack(token: list[int]) -> EventState:
 def _close_epoch(stream: StreamState) -> Clock:
     """All that is over once the stream's work so far is."""
     with _lock:
-        stream.epoch += 1
-        return {**stream.seen, stream: stream.epoch - 1}
+        return {**stream.seen, stream: native().close_epoch()}
 
 
 def _merge(into: Clock, other: Clock) -> None:

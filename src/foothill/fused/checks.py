@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+from foothill.card import faults, rules
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
 
+OPERATOR: ContextVar[str] = ContextVar("operator", default="a fused operator")  # whose composition is running
 
-class ArgumentError(RuntimeError):
-    """An argument that the card refuses, or that asks for something foothill has not built."""
+
+def refuse(message: str) -> NoReturn:
+    faults.refuse(rules.FUSED_ARGUMENT, f"{OPERATOR.get()}: {message}")
+
+
+def limit(condition: Any, message: str) -> None:
+    """For a limit of the card's alone. The composition must be able to go on, since the rule can be switched off."""
+    if not condition:
+        faults.report(rules.FUSED_ARGUMENT, f"{OPERATOR.get()}: {message}")
+
+
+def built(condition: Any, feature: str) -> None:
+    """For what the card has and foothill lacks."""
+    if not condition:
+        raise NotImplementedError(f"{OPERATOR.get()}: foothill does not implement {feature}")
 
 
 def require(condition: Any, message: str) -> None:
     if not condition:
-        raise ArgumentError(message)
+        refuse(message)
 
 
 def check_tensor(
@@ -33,12 +50,12 @@ def check_tensor(
     if tensor is None:
         return
     if dtypes is not None and tensor.dtype not in dtypes:
-        raise ArgumentError(f"{name} must have dtype {_either(dtypes)}, but has {tensor.dtype}")
+        limit(False, f"{name} must have dtype {_either(dtypes)}, but has {tensor.dtype}")
     if ranks is not None and tensor.ndim not in ranks:
-        raise ArgumentError(f"{name} must have {_either(ranks)} dimensions, but has shape {list(tensor.shape)}")
+        refuse(f"{name} must have {_either(ranks)} dimensions, but has shape {list(tensor.shape)}")
     if shape is not None and not fits(tensor, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ArgumentError(f"{name} must have shape [{wanted}], but has {list(tensor.shape)}")
+        refuse(f"{name} must have shape [{wanted}], but has {list(tensor.shape)}")
 
 
 def fits(tensor: Tensor, shape: Sequence[int | None]) -> bool:
@@ -51,15 +68,19 @@ def fits(tensor: Tensor, shape: Sequence[int | None]) -> bool:
     return True
 
 
-def check_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or not all(got == 1 or got == want for got, want in pairs):
-        raise ArgumentError(f"{name} of shape {list(tensor.shape)} does not broadcast to {list(shape)}")
+    return tensor.ndim <= len(shape) and all(got == 1 or got == want for got, want in pairs)
+
+
+def check_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if not broadcasts(tensor, shape):
+        refuse(f"{name} of shape {list(tensor.shape)} does not broadcast to {list(shape)}")
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
-        raise ArgumentError(f"{name} must be {_either([repr(choice) for choice in choices])}, but is {value!r}")
+        refuse(f"{name} must be {_either([repr(choice) for choice in choices])}, but is {value!r}")
 
 
 def check_dim(name: str, dim: int, rank: int) -> int:
@@ -77,8 +98,7 @@ def given(name: str, value: Any) -> Any:
 def unbuilt(**arguments: Any) -> None:
     """Refuse features that foothill lacks. An argument asks for its feature unless it is None, False, 0 or []."""
     for name, value in arguments.items():
-        if isinstance(value, Tensor) or value:
-            raise ArgumentError(f"foothill does not implement the argument {name} with this value")
+        built(not (isinstance(value, Tensor) or value), f"the argument {name} with this value")
 
 
 def _either(choices: Collection[Any]) -> str:

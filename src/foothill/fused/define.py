@@ -12,7 +12,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 
-from foothill.fused.checks import ArgumentError
+from foothill.card import faults, rules
+from foothill.fused.checks import OPERATOR
 from foothill.fused.gradient import needs_gradient, run_with_gradient
 from foothill.fused.schema import schema_of
 from foothill.graph.trace import Placeholder
@@ -107,11 +108,12 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
 
     @functools.wraps(function)
     def composition(*args: Any, **kwargs: Any) -> Any:
+        token = OPERATOR.set(name)
         try:
             with torch._C._DisableAutocast():
                 result = function(*args, **kwargs)
-        except ArgumentError as error:
-            raise RuntimeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
+        finally:
+            OPERATOR.reset(token)
         if result is None or "Written" in annotation or "Given" in annotation:  # these return their own arguments
             return result
         if isinstance(result, Tensor):
@@ -146,10 +148,11 @@ def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     first = None
     for name, tensor in _named_tensors(operator, args, kwargs):
         if tensor.is_cpu:
-            raise NotImplementedError(
-                f"Could not run '{operator.overload.name()}' with arguments from the 'CPU' backend: "
-                f"{name} must be on an npu device"
+            what = f"Could not run '{operator.overload.name()}' with arguments from the 'CPU' backend"
+            faults.report(
+                rules.FUSED_ON_CPU, f"{what}: {name} must be on an npu device", error=faults.CardNotImplementedError
             )
+            break
         first = first or tensor.device
         if tensor.device != first:
             raise RuntimeError(f"{operator.overload.name()}: {name} is on {tensor.device}, but expected on {first}")

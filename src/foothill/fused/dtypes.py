@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import check_tensor, require
+from foothill.fused.checks import built, check_tensor, require
 
 # An `int` argument receives a torch.dtype as torch's number for it. The card's own codes start at 256.
 _TORCH_CODES = {
@@ -34,7 +34,7 @@ def dtype_of(name: str, code: int | None, default: torch.dtype | None = None) ->
         return default
     require(code in _NAMES, f"{name} must be a dtype, but is {code}")
     dtype = getattr(torch, _NAMES[code or 0], None)
-    require(isinstance(dtype, torch.dtype), f"foothill does not implement {name}=torch_npu.{_NAMES[code or 0]}")
+    built(isinstance(dtype, torch.dtype), f"{name}=torch_npu.{_NAMES[code or 0]}")
     assert dtype is not None
     return _SAME_AS.get(dtype, dtype)
 

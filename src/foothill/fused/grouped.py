@@ -11,7 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foothill.fused.activations import halves, npu_fast_gelu
-from foothill.fused.checks import FLOATS, HALVES, check_broadcast, check_choice, check_tensor, given, require, unbuilt
+from foothill.fused.checks import (
+    FLOATS,
+    HALVES,
+    check_broadcast,
+    check_choice,
+    check_tensor,
+    given,
+    limit,
+    require,
+    unbuilt,
+)
 from foothill.fused.define import fused_op, has_values
 from foothill.fused.dtypes import CARD_CODES, dtype_of
 from foothill.fused.matmul import (
@@ -77,7 +87,7 @@ def _grouped_matmul(
 ) -> list[Tensor]:  # fmt: skip
     check_choice("split_item", split_item, (None, 0, 1, 2, 3))
     check_choice("act_type", act_type, _ACTIVATIONS)
-    require(len(x) <= 128 and len(weight) <= 128, "x and weight must have at most 128 tensors")
+    limit(len(x) <= 128 and len(weight) <= 128, "x and weight must have at most 128 tensors")
     stacked = len(weight) == 1 and weight[0].ndim == 3
     count = len(weight[0]) if stacked else len(weight)
     weights = _each("weight", weight, count, stacked)

@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import FLOATS, HALVES, check_broadcast, check_choice, check_tensor, given, require, unbuilt
+from foothill.fused.checks import (
+    FLOATS,
+    HALVES,
+    check_broadcast,
+    check_choice,
+    check_tensor,
+    given,
+    limit,
+    require,
+    unbuilt,
+)
 from foothill.fused.define import fused_op
 from foothill.fused.dtypes import (
     FLOAT4,
@@ -147,7 +157,7 @@ def npu_quant_matmul(
     check_tensor("x1", x1, ranks=range(2, 7))
     check_tensor("x2", x2, ranks=range(2, 7))
     check_tensor("bias", bias, (torch.int32, *FLOATS), (1, 2, 3))
-    require(max(x1.shape[-1], x2.shape[-1]) <= 65535, "the last dimensions of x1 and x2 must be at most 65535")
+    limit(max(x1.shape[-1], x2.shape[-1]) <= 65535, "the last dimensions of x1 and x2 must be at most 65535")
     require(group_sizes is None or len(group_sizes) == 3, f"group_sizes must be [m, n, k], but is {group_sizes}")
     unbuilt(y_scale=y_scale)
     dtype = target_dtype("output_dtype", output_dtype, (torch.int8, torch.int32, *FLOATS))
@@ -197,7 +207,7 @@ def npu_weight_quant_batchmatmul(
     check_tensor("bias", bias, FLOATS)
     unbuilt(weight_dtype=dtype_of("weight_dtype", weight_dtype, weight.dtype) != weight.dtype)
     weight = unpacked_weight("weight", weight, x.shape[1])
-    require(max(weight.shape) <= 65535, f"weight's sizes must be at most 65535, but are {list(weight.shape)}")
+    limit(max(weight.shape) <= 65535, f"weight's sizes must be at most 65535, but are {list(weight.shape)}")
     weight = dequantised_weight("antiquant_scale", weight, antiquant_scale, antiquant_offset, antiquant_group_size)
     if bias is not None:
         check_broadcast("bias", bias, [1, weight.shape[1]])

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foothill.fused.checks import FLOATS, INDICES, check_choice, check_tensor, given, require, unbuilt
+from foothill.fused.checks import FLOATS, INDICES, check_choice, check_tensor, given, limit, require, unbuilt
 from foothill.fused.define import fused_op
 from foothill.fused.dtypes import FLOAT8S
 from foothill.fused.quantise import static, symmetric
@@ -55,7 +55,7 @@ def npu_moe_gating_top_k(
     check_choice("group_select_mode", group_select_mode, (0, 1))
     check_choice("renorm", renorm, (0, 1))
     unbuilt(input_ids=input_ids, tid2eid=tid2eid, norm_type=norm_type not in (0, 1))
-    require(count <= 2048, f"x must have at most 2048 experts, but has {count}")
+    limit(count <= 2048, f"x must have at most 2048 experts, but has {count}")
     require(
         0 < k_group <= group_count and count % group_count == 0, "group_count must divide the experts and cover k_group"
     )
@@ -85,7 +85,7 @@ def npu_moe_token_permute(
     check_tensor("tokens", tokens, ranks=[2])
     check_tensor("indices", indices, INDICES, shape=[len(tokens), None][: max(indices.ndim, 1)])
     k = indices.shape[1] if indices.ndim == 2 else 1
-    require(k <= 512, f"indices must name at most 512 experts for each token, but names {k}")
+    limit(k <= 512, f"indices must name at most 512 experts for each token, but names {k}")
     order = indices.flatten().argsort(stable=True)
     return tokens.index_select(0, order[: num_out_tokens or None] // max(k, 1)), _inverse(order)
 

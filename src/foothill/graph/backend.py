@@ -1,13 +1,15 @@
 """The `torch.compile` backend. Each new set of shapes, strides, types and scalars gets a tape of its own."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from foothill.graph import saved
+from foothill.card import chips, report
+from foothill.graph import checking, saved
 from foothill.graph.capture import Stuck, make_runner, trace_graph
 from foothill.graph.options import Options
 from foothill.graph.split import changing_part, example, split
@@ -20,6 +22,20 @@ Runner = Callable[..., Any]
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Runner:
     """Compile a graph from Dynamo."""
+    findings = checking.whole_findings(module.graph, example)
+    return checking.reporting(_compile_graph(module, inputs, options), findings, module.graph)
+
+
+def _forget_compiled() -> None:
+    """Each graph was checked against the rules of one chip."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
+chips.on_change.append(_forget_compiled)
+
+
+def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Runner:
     _read_scalars_first(module)
     device = device_of(module.graph)
     if not _needs_aot_autograd(module.graph, inputs):
@@ -94,7 +110,10 @@ class _Capturer:
             return in_python
         if self._in_segments is None:
             try:
-                return make_runner(self._trace(args), tensors, self._device, self._options, in_python)
+                trace = self._trace(args)
+                runner = make_runner(trace, tensors, self._device, self._options, in_python)
+                report.note_operators(trace.checked.operators)
+                return checking.reporting(runner, trace.checked.findings, self._module.graph)
             except Stuck as stuck:
                 self._in_segments = self._split_at(stuck.node)
         return functools.partial(_call_with, self._in_segments, template)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from foothill.graph import log
+from foothill.graph.checking import Checked
 from foothill.graph.composition import inlined_compositions
 from foothill.graph.lower import lower_trace
 from foothill.graph.options import Options
@@ -28,25 +29,28 @@ class Stuck(Exception):
 def trace_graph(module: fx.GraphModule, args: Sequence[Any], device: torch.device, options: Options) -> Trace:
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     grad_modes = [torch.is_grad_enabled()]
+    checked = Checked()
 
     def run(*placeholders: torch.Tensor) -> Any:
         for placeholder, tensor in zip(placeholders, tensors, strict=True):
             placeholder.requires_grad = tensor.requires_grad  # matmul, for one, picks its kernel by this
         pending = iter(placeholders)
         with torch.set_grad_enabled(grad_modes[0]):
-            result = _interpret(module, [next(pending) if isinstance(arg, torch.Tensor) else arg for arg in args])
+            given = [next(pending) if isinstance(arg, torch.Tensor) else arg for arg in args]
+            result = _interpret(module, given, checked)
             grad_modes.append(torch.is_grad_enabled())
         return result
 
     inlined = inlined_compositions() if options.fuse else {}
     if options.unfused:
         inlined = {op: function for op, function in inlined.items() if op._schema.name not in options.unfused}
-    trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked=True)
+    trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked)
+    trace.checked = checked
     trace.leaves_grad_mode = grad_modes[1] if grad_modes[1] != grad_modes[0] else None
     return trace
 
 
-def _interpret(module: fx.GraphModule, args: Sequence[Any]) -> Any:
+def _interpret(module: fx.GraphModule, args: Sequence[Any], checked: Checked) -> Any:
     values: dict[fx.Node, Any] = {}
     pending = iter(args)
     entered: list[Any] = []  # autocast and inference mode, which must be left if the run stops half way
@@ -58,6 +62,7 @@ def _interpret(module: fx.GraphModule, args: Sequence[Any]) -> Any:
             positional, named = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
                 return positional[0]
+            checked.enter(node)
             try:
                 values[node] = _evaluate(module, node, positional, named)
             except Untraceable:

@@ -11,9 +11,9 @@ from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
 
 import foothill
-from foothill.card import chips
+from foothill.card import checks, chips, faults, rules
 from foothill.graph.options import Options
-from foothill.graph.trace import CHECKS, Trace, layout_of
+from foothill.graph.trace import Trace, layout_of
 from foothill.kernel import cache
 from foothill.runtime.schemas import operator_named
 
@@ -53,7 +53,8 @@ def _key(module: fx.GraphModule, args: Sequence[Any], options: Options) -> str:
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _device_types()]
     attention = torch.nn.attention._cur_sdpa_kernel_backends()
     state = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, attention)
-    switches = (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled, len(CHECKS))
+    card = (faults.is_on(rules.DOUBLE_CAST), checks.device.jit_compile())
+    switches = (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled, card)
     code = (torch.__version__, cache.source_digest(Path(foothill.__file__).parent), module.code)
     devices = (chips.current().key, "npu" in _device_types() and torch.accelerator.current_device_index())
     return repr((code, described, state, switches, devices, options.fuse, sorted(options.unfused)))

@@ -15,16 +15,13 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from foothill.graph.checking import Checked
 from foothill.graph.shapes import Layout, Number, Returned, Untraceable, infer, span
 from foothill.runtime.replay import resolve_device
 from foothill.runtime.schemas import from_glue, has_kernel, in_order, written_arguments, written_positions
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
-
-# Each is called as check(operator, args, kwargs) on every operator of a user's graph, before it is decomposed or
-# fused. The tensors have their devices, types, sizes and strides, but no data.
-CHECKS: list[Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], None]] = []
 
 _CHANGE_STORAGE = {aten.set_, aten.resize_, aten.resize_as_, aten.record_stream, aten._pin_memory}
 _TRACK_THEIR_TENSORS = ("c10d", "_c10d_functional", "c10d_functional", "profiler")
@@ -55,6 +52,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     result: Any = None  # what the function returned, with symbols for tensors
     leaves_grad_mode: bool | None = None  # if the function changes it
+    checked: Checked = field(default_factory=Checked)
 
 
 class Placeholder(torch.Tensor):
@@ -106,7 +104,7 @@ def record(
     inputs: Sequence[tuple[torch.device, Layout]],
     device: torch.device,
     inlined: Mapping[OpOverload, Callable[..., Any]],
-    checked: bool = False,
+    checked: Checked | None = None,
 ) -> Trace:
     """Trace `function(*tensors)` for a tape on `device`. An operator in `inlined` is replaced by its function."""
     tracer = _Tracer(device, inlined, checked)
@@ -148,7 +146,9 @@ def _schema(op: OpOverload) -> _Schema:
 class _Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, inlined: Mapping[OpOverload, Callable[..., Any]], checked: bool) -> None:
+    def __init__(
+        self, device: torch.device, inlined: Mapping[OpOverload, Callable[..., Any]], checked: Checked | None
+    ) -> None:
         super().__init__()
         self.trace = Trace()
         self._device = device
@@ -183,8 +183,7 @@ class _Tracer(TorchDispatchMode):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if self._checked:
-            for check in CHECKS:
-                check(op, args, kwargs)
+            kwargs = self._checked.see(op, args, kwargs)
         if op in self._inlined and (result := self._inline(op, args, kwargs)) is not NotImplemented:
             return result
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
@@ -194,7 +193,7 @@ class _Tracer(TorchDispatchMode):
         return self._call(op, schema, args, kwargs)
 
     def _inline(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        checked, self._checked = self._checked, False
+        checked, self._checked = self._checked, None
         try:
             with self:
                 return self._inlined[op](*args, **kwargs)

@@ -27,9 +27,14 @@ class Trait(enum.IntFlag):
     KEYED_BY_PLACE = 64  # and, under the profiler, each tensor's offset and its storage's record
     CUSTOM = 128  # where it has no plan, Python runs it
     WHOLE_ON_ONE_DEVICE = 256  # a composite is relabelled whole, unless it names another device
+    WAITS = 512  # the host waits for the stream
+    WAITS_FOR_MASK = 1024  # it waits if it is given a boolean tensor, or indices on the host
+    PARTIAL = 2048  # it may touch only some elements of its arguments
+    COPIES = 4096  # as `copy_` does, perhaps to or from the host
+    ALLOCATES = 8192  # and touches no values
 
 
-WRITTEN_SHIFT = 12  # above its traits, an operator's description has a bit for each argument that it writes
+WRITTEN_SHIFT = 14  # above its traits, an operator's description has a bit for each argument that it writes
 
 
 class Route(enum.IntEnum):
@@ -38,6 +43,15 @@ class Route(enum.IntEnum):
     DEFAULT = 0
     TAPE = 1
     PYTHON = 2
+    ONCE = 4  # added to another: do not remember the answer
+
+
+class Sign(enum.IntFlag):
+    """What makes the glue show a call to the card's rules. Each lower bit stands for the type with its number."""
+
+    HIGH_RANK = 1 << 60
+    CHANNELS_LAST = 1 << 61
+    ALWAYS = 1 << 62
 
 
 @dataclass(frozen=True)

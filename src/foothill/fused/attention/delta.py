@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import check_tensor, given, require
+from foothill.fused.checks import check_tensor, given, limit, require
 from foothill.fused.define import fused_op, host_values
 
 _CHUNK = 64
@@ -34,7 +34,7 @@ def npu_chunk_gated_delta_rule(
     check_tensor("value", value, [query.dtype], shape=[len(query), None, None])
     tokens, heads, size = value.shape
     require(query.shape[1] > 0 and heads % query.shape[1] == 0, "value's heads must be a multiple of key's")
-    require(max(size, query.shape[2]) <= 128, "the head sizes of key and value must be at most 128")
+    limit(max(size, query.shape[2]) <= 128, "the head sizes of key and value must be at most 128")
     beta, states = given("beta", beta), given("initial_state", initial_state)
     check_tensor("beta", beta, [query.dtype], shape=[tokens, heads])
     check_tensor("g", g, [torch.float32], shape=[tokens, heads])

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foothill.card import faults, rules
 from foothill.fused.attention import masks
 from foothill.fused.attention.core import Attention, Result, attend
 from foothill.fused.attention.kv import Dequant, Source
 from foothill.fused.attention.layouts import PACKED, check_heads, from_bnsd, join, part_of, spans, to_bnsd
-from foothill.fused.checks import HALVES, check_choice, check_tensor, given, require
+from foothill.fused.checks import HALVES, built, check_choice, check_tensor, given, require
 from foothill.fused.dtypes import FLOAT8S, narrow
 
 LAYOUTS = (
@@ -70,6 +71,9 @@ class Call:
         mode = 1 if decoding else self.sparse_mode  # one query token ignores the mode
         sequences = self._sequences(query, key, decoding)
         mask = self._mask(mode, query, decoding)
+        is_long_and_paged = key.table is not None and max(self.key_lengths or [0]) > 512
+        if decoding and is_long_and_paged and mask is not None and mask.shape[:3] == (1, 1, 1):
+            faults.report(rules.PAGED_MASK, f"a mask of shape {list(mask.shape)} may be ignored past key 512")
 
         results = [self._attend(sequence, query, key, value, rope, mode, mask) for sequence in sequences]
 
@@ -88,7 +92,7 @@ class Call:
 
     def _query(self) -> Tensor:
         require(self.heads > 0 and self.key_heads >= 0, "the numbers of heads must be positive")
-        require(self.query.dtype not in (torch.int8, *FLOAT8S), "foothill does not implement an 8-bit query")
+        built(self.query.dtype not in (torch.int8, *FLOAT8S), "an 8-bit query")
         check_tensor("query", self.query, HALVES)
         query = to_bnsd("query", self.query, self.layout, self.heads)
         require(query.shape[1] == self.heads, f"query has {query.shape[1]} heads, but {self.heads} were declared")
@@ -196,7 +200,7 @@ class Call:
 
     def _after_prefix(self, name: str, prefix: Tensor | None, dequant: Dequant | None, rest: Tensor) -> Tensor:
         check_tensor(name, given(name, prefix), [self.key.dtype])
-        require(dequant is None or dequant.mode in (0, 2), f"foothill does not implement {name} with per-token scales")
+        built(dequant is None or dequant.mode in (0, 2), f"{name} with per-token scales")
         source = Source(name, given(name, prefix), self.layout, rest.shape[1], None, dequant)
         (columns,) = _per_batch("actual_shared_prefix_len", self.prefix_length, 1, source.capacity)
         shared = source.read(slice(0, 1), columns, rest.dtype)

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import ArgumentError, check_tensor, require
+from foothill.fused.checks import check_tensor, limit, refuse, require
 
 PACKED = ("TND", "NTD")
 
@@ -24,7 +24,7 @@ def memory_order(layout: str) -> list[int]:
 def to_bnsd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
     """A view of `x`. `heads` splits the hidden size of BSH and SBH, and is not read for other layouts."""
     if x.ndim != len(layout):
-        raise ArgumentError(f"{name} must have {len(layout)} dimensions in {layout}, but has shape {list(x.shape)}")
+        refuse(f"{name} must have {len(layout)} dimensions in {layout}, but has shape {list(x.shape)}")
     if layout == "BNSD":
         return x
     if "H" in layout:
@@ -53,7 +53,7 @@ def check_heads(query: Tensor, key: Tensor, value: Tensor, largest_head: int) ->
         key.shape[1] > 0 and heads % key.shape[1] == 0,
         f"query's {heads} heads must be a multiple of key's {key.shape[1]}",
     )
-    require(size <= largest_head, f"query's head size must be at most {largest_head}, but is {size}")
+    limit(size <= largest_head, f"query's head size must be at most {largest_head}, but is {size}")
 
 
 def spans(name: str, ends: Sequence[int] | None, total: int) -> list[slice]:

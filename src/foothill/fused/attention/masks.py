@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import ArgumentError, fits
+from foothill.fused.checks import broadcasts, fits, limit, require
 
 UNLIMITED = 2**31 - 1
 COMPRESSED_SIZE = 2048
@@ -50,10 +50,15 @@ def sparse_mask(mode: int, mask: Tensor | None, before: int, after: int, shift: 
             return Mask(after=shift, prefix=prefix)
 
 
-def check_shapes(mask: Tensor, shapes: Sequence[Sequence[int | None]], why: str) -> None:
+def check_shapes(
+    mask: Tensor, shapes: Sequence[Sequence[int | None]], why: str, broadcasts_to: Sequence[int] | None = None
+) -> None:
+    """A mask that `broadcasts_to` that shape has a meaning, although the card refuses it."""
     if not any(fits(mask, shape) for shape in shapes):
         wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
-        raise ArgumentError(f"atten_mask must have shape {wanted} {why}, but has {list(mask.shape)}")
+        message = f"atten_mask must have shape {wanted} {why}, but has {list(mask.shape)}"
+        require(broadcasts_to and broadcasts(mask, broadcasts_to), message)
+        limit(False, message)
 
 
 def check_compressed(mask: Tensor, mode: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foothill.card import faults, rules
 from foothill.fused.attention import dropout, masks
 from foothill.fused.attention.core import Attention, attend
 from foothill.fused.attention.layouts import check_heads, from_bnsd, join, spans, to_bnsd
@@ -117,6 +118,9 @@ class Call:
 
     def _check_mask(self, query: Tensor, key: Tensor) -> None:
         if self.atten_mask is None:
+            if self.sparse_mode > 1 or (self.sparse_mode == 0 and self.after == 0):
+                what = "there is no atten_mask, so every query sees every key, whatever sparse_mode or next_tockens say"
+                faults.report(rules.MASK_MISSING, what)
             return
         check_tensor("atten_mask", self.atten_mask, (torch.bool, torch.uint8))
         batch, heads, *size = *query.shape[:3], key.shape[2]
@@ -126,7 +130,8 @@ class Call:
             check_tensor("atten_mask", self.atten_mask, ranks=[2])
         else:
             shapes = [[batch, heads, *size], [batch, 1, *size], [1, 1, *size], size]
-            masks.check_shapes(self.atten_mask, shapes[:3] if self.sparse_mode == 5 else shapes, "(no broadcasting)")
+            allowed = shapes[:3] if self.sparse_mode == 5 else shapes
+            masks.check_shapes(self.atten_mask, allowed, "(no broadcasting)", broadcasts_to=shapes[0])
 
     def _prefixes(self, count: int) -> list[int]:
         if self.sparse_mode != 6 or self.atten_mask is None:

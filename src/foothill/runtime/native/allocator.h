@@ -19,7 +19,9 @@ constexpr size_t kHeaderBytes = 256;
 
 thread_local c10::DeviceIndex current_device = 0;
 thread_local int serving_pool = kNoPool;  // the pool that serves this thread's CPU allocations
+thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 c10::DeviceIndex device_count = 0;
+std::atomic<int64_t> now = 1;  // the epoch of device/streams.py, which each allocation, event and wait advances
 
 template <class T>
 struct Scoped {
@@ -43,8 +45,11 @@ struct Block {
   uint64_t freed_at = 0;
   int format = -1;      // -1 is the default for the rank
   bool tiled = false;   // whether the bytes are not where sizes and strides say
+  int16_t home = 0;     // the stream that allocated it
   int item_bytes = 0;   // of the first tensor, which the next two also describe; 0 for a bare storage
   c10::DimVector base_sizes, base_strides;
+  int64_t born = 0, written_at = 0, read_at = 0;  // epochs; ordering.h sets the last two, and `writer`
+  const char* writer = "";
   std::atomic<int64_t> writes = 0;
   std::atomic<bool> has_derived = false;
   std::map<std::pair<int64_t, int64_t>, c10::Storage> derived;  // by key and byte offset
@@ -193,6 +198,8 @@ c10::DataPtr allocate_block(int pool_index, size_t bytes, Device label) {
   block->format = -1;
   block->tiled = false;
   block->item_bytes = 0;
+  block->home = pool_index < kMaxDevices ? current_streams[pool_index] : 0;
+  block->born = now++, block->written_at = block->read_at = 0;
   count_use(*block, 1);
   return {block->data(), block->data(), free_block, label};
 }

@@ -12,8 +12,10 @@
 
 namespace foothill {
 
-thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 std::atomic<bool> observing_streams = false;
+enum Tracking { kTrackNothing, kTrackWaits, kTrackAll };  // which calls on a default stream Python must see
+std::atomic<int> tracking = kTrackNothing;
+std::array<std::atomic<int64_t>, kMaxDevices> settled{};  // the last epoch at which the host waited, unseen by Python
 
 struct Event {
   int64_t recorded_at = 0;
@@ -22,7 +24,11 @@ struct Event {
 
 // Streams run in order on the calling thread, so all that is left to do is to tell the observer.
 IValue tell_observer(const char* action, int64_t device, int64_t stream, IValue token = {}) {
-  return observing_streams ? call_hook("stream", {action, device, stream, std::move(token)}) : IValue();
+  std::string_view name = action;
+  bool waits = name.starts_with("synchronize") || name.starts_with("query");
+  if (observing_streams || (tracking && waits)) return call_hook("stream", {action, device, stream, std::move(token)});
+  if (waits) std::ranges::fill(settled, now++);
+  return name == "record" ? IValue(std::vector<int64_t>{0, device, stream, now++}) : IValue();  // as streams._pack does
 }
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
@@ -58,6 +64,9 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void record(void** handle, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
     if (!*handle) *handle = new Event;
     *static_cast<Event*>(*handle) = {c10::getTime(), tell_observer("record", on.device_index(), on.id())};
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& on) const override {
+    if (tracking) call_hook("record_stream", {reinterpret_cast<int64_t>(data.get()), int64_t(on.device_index()), on.id()});
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void* event, const c10::Stream& on) const override {

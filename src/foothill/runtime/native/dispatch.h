@@ -5,15 +5,17 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/core/DefaultDtype.h>
 
-#include "program.h"
+#include "ordering.h"
 
 namespace foothill {
 
 enum Trait {  // plans.Trait says what each means
   kDirect = 1, kMetadataOnly = 2, kMixesDevices = 4, kComposite = 8, kKeyed = 16, kKeyedByValues = 32,
-  kKeyedByPlace = 64, kCustom = 128, kWholeOnOneDevice = 256, kCountedBits = 12,
+  kKeyedByPlace = 64, kCustom = 128, kWholeOnOneDevice = 256, kWaits = 512, kWaitsForMask = 1024, kPartial = 2048,
+  kCopies = 4096, kAllocates = 8192, kCountedBits = 14,
 };
-enum Route { kDefault, kTape, kPython };
+enum Route { kDefault, kTape, kPython, kOnce = 4 };
+enum Sign { kHighRank = 60, kChannelsLast, kAlways };  // the lower bits are for types
 
 struct Plan {
   Route route;
@@ -59,9 +61,13 @@ struct Operator {
   std::atomic<int64_t> epoch = -1;
   std::atomic<uint64_t> described = 0;  // traits, and above them one bit for each argument that it writes
 
+  std::atomic<uint64_t> signs = 0;      // a call that shows one of these goes to the card's rules
+  bool called = false;                  // by the program
+
   uint64_t describe() {
     if (int64_t now = plan_cache.epoch; epoch != now) {
-      described = call_hook("describe", {name}).toInt();
+      auto answer = call_hook("describe", {name}).toTuple();
+      described = answer->elements()[0].toInt(), signs = answer->elements()[1].toInt();
       epoch = now;
     }
     return described;
@@ -99,10 +105,24 @@ class Call {
     if (traits_ & kMetadataOnly && !(traits_ & kKeyed)) return by_default();
     if (!(traits_ & kMixesDevices)) check_devices();
     bool tiled = tiled_ && !(traits_ & kMetadataOnly);
-    Plan plan = tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kCustom ? kPython : kDefault};
+    Plan plan = is_suspect() || tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kCustom ? kPython : kDefault};
     if (plan.route == kTape && plan.program->overlaps(tensors_)) plan.route = traits_ & kCustom ? kPython : kDefault;
     bool transparent = traits_ & kMetadataOnly || (traits_ & kComposite && plan.route == kDefault);
-    if (intercepting && !(hidden & kFromInterception) && !transparent && ask_python("intercept")) return;
+    if (transparent || hidden & kFromInterception) return execute(plan);
+    std::optional<Use> use;
+    if (!(traits_ & kAllocates)) use.emplace(op_.name.c_str(), device_, manner(), tensors_, [&](size_t at) { return written_[at]; });
+    if (!intercepting || !ask_python("intercept")) execute(plan);
+    if (use) use->finish(c10::ArrayRef<IValue>(stack_).slice(first_));
+  }
+
+  // For a composite operator that autograd must see in pieces. The card's rules still see it whole.
+  void run_in_pieces() {
+    if (is_suspect() || tiled_) find_plan(true);
+    decompose();
+  }
+
+ private:
+  void execute(const Plan& plan) {
     if (plan.route == kPython) return void(ask_python("run"));
     if (!(traits_ & (kMetadataOnly | kMixesDevices | kKeyedByPlace | kComposite)) && at::hasCallbacks()) name_repointed_inputs();
     if (plan.route == kDefault) return by_default();
@@ -112,13 +132,19 @@ class Call {
     std::ranges::move(results, std::back_inserter(stack_));
   }
 
-  // For a composite operator that autograd must see in pieces. The card's rules still see it whole.
-  void run_in_pieces() {
-    if (traits_ & kKeyed) find_plan(true);
-    decompose();
+  bool is_suspect() {
+    if (hidden & kFromRules) return false;
+    op_.called = true;
+    return signs_ & op_.signs;
   }
 
- private:
+  Use::Manner manner() const {
+    bool copies = traits_ & kCopies;
+    auto is_mask = [](const Tensor* tensor) { return tensor->scalar_type() == at::kBool || (tensor->is_cpu() && tensor->dim()); };
+    bool waits = traits_ & kWaits || (traits_ & kWaitsForMask && std::ranges::any_of(tensors_, is_mask));
+    return {waits, bool(traits_ & kPartial), copies, copies && arguments().back().toBool()};
+  }
+
   c10::ArrayRef<IValue> arguments() const { return c10::ArrayRef<IValue>(stack_).slice(first_, schema_.size()); }
   bool writes(size_t index) const { return index + kCountedBits < 64 && traits_ >> (index + kCountedBits) & 1; }
 
@@ -127,6 +153,8 @@ class Call {
       const Tensor& tensor = value.toTensor();
       if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
       tensors_.push_back(&tensor);
+      written_.push_back(writes(index));
+      signs_ |= uint64_t(1) << int(tensor.scalar_type()) | uint64_t(tensor.dim() > 8) << kHighRank;
       if (tensor.is_privateuseone()) {
         if (device_.is_cpu()) device_ = tensor.device();
         if (tensor.device() != device_) stranger_ = tensor.device();
@@ -136,6 +164,9 @@ class Call {
       }
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       for (const IValue& item : value.toListRef()) scan(item, index);
+    } else if (value.isInt() && op_.signs) {
+      if (schema_[index].name() == "dtype") signs_ |= uint64_t(1) << (value.toInt() & 63);
+      if (schema_[index].name() == "memory_format") signs_ |= uint64_t(value.toInt() >= int(c10::MemoryFormat::ChannelsLast)) << kChannelsLast;
     } else if (value.isDevice()) {
       if (device_.is_cpu() && value.toDevice().type() == kNpu) device_ = value.toDevice();
       if (traits_ & kWholeOnOneDevice && (tensors_.empty() || value.toDevice() != tensors_[0]->device())) stranger_ = value.toDevice();
@@ -184,9 +215,10 @@ class Call {
     for (const IValue& value : arguments()) add_to_key(key, value);
     if (auto plan = plan_cache.find(key)) return std::move(*plan);
     Scoped hide(hidden, int(kFromAll));
-    Plan plan{Route(call_hook("miss", {op_.name, device_, checked, in_pieces}, arguments()).toInt())};
+    int64_t answer = call_hook("miss", {op_.name, device_, checked, in_pieces}, arguments()).toInt();
+    Plan plan{Route(answer & ~kOnce)};
     if (plan.route == kTape) (plan.program = std::move(offered_program))->check(tensors_);
-    plan_cache.insert(key, plan);
+    if (!(answer & kOnce)) plan_cache.insert(key, plan);
     return plan;
   }
 
@@ -255,14 +287,17 @@ class Call {
   const std::vector<c10::Argument>& schema_;
   const size_t first_;
   Tensors tensors_;
+  c10::SmallVector<bool, 8> written_;
+  uint64_t signs_ = uint64_t(1) << kAlways;
   Device device_ = at::kCPU;
   std::optional<Device> stranger_;
   bool tiled_ = false;
 };
 
+auto& operators = *new std::unordered_map<std::string, Operator>;
+
 // Looked up by schema, since a library may be unloaded and another then define the same name.
 Operator& operator_of(const c10::OperatorHandle& handle) {
-  static auto& operators = *new std::unordered_map<std::string, Operator>;
   std::string schema = c10::toString(handle.schema());
   std::lock_guard lock(plan_cache.mutex);
   return operators.try_emplace(schema, c10::toString(handle.operator_name())).first->second;

@@ -46,7 +46,14 @@ PyObject* replay(PyObject* self, PyObject* const* args, ssize_t count) {
       }
     }
     Stack outputs;
-    without_gil([&] { Run(program, inputs).finish(outputs); });
+    without_gil([&] {
+      std::optional<Use> use;
+      if (!program.device.is_cpu() && !(hidden & kFromInterception)) {
+        use.emplace("a compiled kernel", program.device, Use::Manner{.partial = true}, inputs, [&](size_t at) { return program.slots[at].written; });
+      }
+      Run(program, inputs).finish(outputs);
+      if (use) use->finish(outputs);
+    });
     for (size_t index : c10::irange(inputs.size())) {
       if (program.slots[index].written && !inputs[index]->is_inference()) inputs[index]->unsafeGetTensorImpl()->bump_version();
     }
@@ -170,6 +177,21 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "current_stream", [](Arguments a) { return current_streams[resolve_index(a[0].device().index())]; });
   define(scope, "set_stream", [](Arguments a) { current_streams[resolve_index(a[0].device().index())] = a[1].integer(); });
   define(scope, "observe_streams", [](Arguments a) { observing_streams = a[0].integer(); });
+  define(scope, "track", [](Arguments a) { tracking = a[0].integer(); });
+  define(scope, "now", [](Arguments) { return now.load(); });
+  define(scope, "close_epoch", [](Arguments) { return now++; });
+  define(scope, "settled", [](Arguments a) { return settled.at(a[0].integer()).load(); });
+  define(scope, "history", [](Arguments a) -> IValue {
+    Block* block = npu_block(a[0]);
+    if (!block) return {};
+    return c10::ivalue::Tuple::create({block->born, int64_t(block->home), block->written_at, block->read_at, block->writer});
+  });
+  define(scope, "take_called", [](Arguments) {
+    std::vector<std::string> names;
+    std::lock_guard lock(plan_cache.mutex);
+    for (auto& [schema, op] : operators) if (std::exchange(op.called, false)) names.push_back(op.name);
+    return names;
+  });
   define(scope, "default_generator", [](Arguments a) { return hooks.generators.at(a[0].integer()); });
   define(scope, "set_memory", [](Arguments a) {
     Pool& pool = heap.pools.at(a[0].integer());

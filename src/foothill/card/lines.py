@@ -1,0 +1,57 @@
+"""Finds the line of the user's program that led to a call."""
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+UNKNOWN = "an unknown line"
+_FOOTHILL = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PRINTING = os.path.join("torch", "_tensor_str.py")
+
+
+class _Owner(enum.Enum):
+    PLUMBING = enum.auto()  # foothill, torch and Python itself
+    LIBRARY = enum.auto()
+    USER = enum.auto()
+
+
+def current() -> str:
+    return describe((frame.f_code.co_filename, frame.f_lineno) for frame in _frames())
+
+
+def describe(stack: Iterable[tuple[str, int]]) -> str:
+    """The user's innermost line, after the library's if the call came through one. `stack` is innermost first."""
+    in_library = None
+    for file, number in stack:
+        owner = _owner(file)
+        if owner is _Owner.USER:
+            return f"{in_library}, called from {file}:{number}" if in_library else f"{file}:{number}"
+        if owner is _Owner.LIBRARY and in_library is None:
+            in_library = f"{file}:{number}"
+    return in_library or UNKNOWN
+
+
+def is_printing() -> bool:
+    """Whether torch is formatting a tensor. The operators that it calls for that are not the program's."""
+    return any(frame.f_code.co_filename.endswith(_PRINTING) for frame in _frames())
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=4096)
+def _owner(file: str) -> _Owner:
+    torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _FOOTHILL) + os.sep
+    if file.startswith((_FOOTHILL, torch, "<frozen", "<eval_with_key")):
+        return _Owner.PLUMBING
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return _Owner.LIBRARY
+    return _Owner.PLUMBING if file.startswith(sysconfig.get_path("stdlib") + os.sep) else _Owner.USER

@@ -1,0 +1,45 @@
+"""The program's tensors that a captured graph uses. A graph here keeps them alive, but the card's does not."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foothill.card import faults, rules
+
+_OUR_REFERENCES = 2  # to a storage: its Python object, and the one tensor that `bytes_of` shares between all graphs
+_holders: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+class Outside(NamedTuple):
+    """Memory that was allocated outside any capture."""
+
+    storage: torch.UntypedStorage
+    description: str
+    line: str  # that first used it in the capture
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    holder = _holders.get(storage._cdata)
+    if holder is None or holder.numel() != storage.nbytes():
+        holder = _holders[storage._cdata] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return holder
+
+
+def mark_as_graphs(storage: torch.UntypedStorage) -> None:
+    """The card keeps what a capture allocates in the graph's pool, where nothing else can take it."""
+    vars(storage)["_in_graph_pool"] = True
+
+
+def is_graphs(storage: torch.UntypedStorage) -> bool:
+    return "_in_graph_pool" in vars(storage)
+
+
+def check_alive(memory: list[Outside]) -> None:
+    for storage, description, line in memory:
+        if torch._C._storage_Use_Count(storage._cdata) <= _OUR_REFERENCES:
+            what = f"a graph is replayed after {description}, which it captured, was freed"
+            faults.report(rules.CAPTURE_FREED, what, earlier_line=line)

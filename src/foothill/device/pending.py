@@ -1,0 +1,253 @@
+"""Guards pinned host memory while a non_blocking copy to or from it may still be running.
+
+The tensor that the copy was given, its base and the views made from them take on the class `PendingTensor` until the
+host has waited. A small source is also checksummed, which catches writes through any other alias.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from foothill.card import faults, rules
+from foothill.device import streams
+from foothill.device.regions import Region
+from foothill.device.streams import Stamp, StreamState
+from foothill.runtime.glue import never_compiled
+from foothill.runtime.schemas import in_order, leaves, written_arguments
+
+MOST_COPIES = 64  # kept for a buffer
+MOST_CHECKSUMMED = 256 << 10  # bytes
+_READ_WITHOUT_OPERATORS = {Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
+
+
+@dataclass
+class _Copy:
+    work: Stamp
+    region: Region
+    to_host: bool
+    line: str
+    checksum: int | None = None
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """It hangs on the storage, and dies with it."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    copies: dict[tuple[object, ...], _Copy] = field(default_factory=dict)
+    guarded: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
+
+    def checksum(self, region: Region) -> int | None:
+        storage, nbytes = self.storage(), region.end - region.start
+        if storage is None or region.end > storage.nbytes() or nbytes > MOST_CHECKSUMMED:
+            return None
+        return zlib.crc32((ctypes.c_char * nbytes).from_address(storage.data_ptr() + region.start))
+
+    def was_overwritten(self, copy: _Copy) -> bool:
+        return copy.checksum is not None and self.checksum(copy.region) not in (None, copy.checksum)
+
+    def release(self) -> None:
+        _buffers.discard(self)
+        self.copies.clear()
+        for tensor in list(self.guarded.values()):
+            tensor.__class__ = Tensor
+        self.guarded.clear()
+
+
+_buffers: weakref.WeakSet[_Buffer] = weakref.WeakSet()  # those with copies
+
+
+def exists() -> bool:
+    return bool(_buffers)
+
+
+def start(targets: Sequence[Tensor], sources: Sequence[Tensor], stream: StreamState, line: str) -> None:
+    """Notes a copy that did not block, if one side of it is on the host."""
+    host = next((tensor for tensor in (*targets, *sources) if tensor.is_cpu), None)
+    if host is None or not host.numel():
+        return
+    to_host = any(host is target for target in targets)
+    if not to_host and not host.is_contiguous():  # the card gathers it in pageable memory, and so has to wait
+        streams.synchronize_stream(stream)
+        return
+    storage = host.untyped_storage()
+    buffer = vars(storage).get("_pending") or vars(storage).setdefault("_pending", _Buffer(weakref.ref(storage)))
+    copy = _Copy(streams.stamp(stream), Region.of(host), to_host, line)
+    overwritten = None
+    for earlier in buffer.copies.values():
+        if earlier.checksum is not None and earlier.region.overlaps(copy.region):
+            overwritten = earlier if not to_host and buffer.was_overwritten(earlier) else overwritten
+            earlier.checksum = None
+    copy.checksum = None if to_host else buffer.checksum(copy.region)
+    buffer.copies.pop(key := (stream, copy.region, to_host), None)
+    buffer.copies[key] = copy
+    if len(buffer.copies) > MOST_COPIES:
+        del buffer.copies[next(iter(buffer.copies))]
+    _buffers.add(buffer)
+    _guard(host)
+    _guard(host._base)
+    _report_overwritten(overwritten)
+
+
+def finish_seen() -> None:
+    """Lets go of the copies that the host has waited for."""
+    overwritten = None
+    for buffer in list(_buffers):
+        for key, copy in list(buffer.copies.items()):
+            if streams.host_has_seen(copy.work):
+                del buffer.copies[key]
+                overwritten = copy if buffer.was_overwritten(copy) else overwritten
+        if not buffer.copies:
+            buffer.release()
+    _report_overwritten(overwritten)
+
+
+def forget_everything() -> None:
+    for buffer in list(_buffers):
+        buffer.release()
+
+
+def _report_overwritten(copy: _Copy | None) -> None:
+    if copy is not None:
+        what = "the source of a non_blocking copy was changed, somewhere between these lines, before a synchronise"
+        faults.report(rules.PENDING_COPY_WRITE, what, earlier_line=copy.line)
+
+
+def _buffer_of(value: Any) -> _Buffer | None:
+    if type(value) not in (Tensor, PendingTensor, torch.nn.Parameter):
+        return None
+    with torch._C.DisableTorchFunction():
+        has_memory = value.is_cpu and torch._C._has_storage(value)
+        buffer = vars(value.untyped_storage()).get("_pending") if has_memory else None
+    return buffer if buffer is not None and buffer.copies else None
+
+
+def _guard(value: Any) -> None:
+    if type(value) is Tensor and (buffer := _buffer_of(value)) is not None:
+        value.__class__ = PendingTensor
+        buffer.guarded[id(value)] = value
+
+
+def _check(tensor: Any, writes: bool, operation: str) -> None:
+    buffer = _buffer_of(tensor)
+    if buffer is None:
+        return
+    with torch._C.DisableTorchFunction():
+        region = Region.of(tensor)
+    clashes = [copy for copy in buffer.copies.values() if (writes or copy.to_host) and copy.region.overlaps(region)]
+    for copy in clashes:
+        copy.checksum = None  # this is the report, and a better one
+    for copy in clashes[-1:]:
+        rule, side = (rules.PENDING_COPY_READ, "target") if copy.to_host else (rules.PENDING_COPY_WRITE, "source")
+        what = f"{operation} {'writes' if writes else 'reads'} the {side} of a non_blocking copy before a synchronise"
+        faults.report(rule, what, earlier_line=copy.line)
+
+
+class PendingTensor(Tensor):
+    @classmethod
+    @never_compiled
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        guarded = [item for item in leaves((args, *kwargs.values())) if type(item) is PendingTensor]
+        if function in _READ_WITHOUT_OPERATORS:
+            _check(args[0], False, f"{function.__name__}()")
+        for tensor in guarded:  # so that the class spreads to no result, and to no pickle
+            tensor.__class__ = Tensor
+        try:
+            with contextlib.nullcontext() if function in _READ_WITHOUT_OPERATORS else _HostAccesses():
+                result = function(*args, **kwargs)
+        finally:
+            for tensor in guarded:
+                _guard(tensor)
+        for item in leaves(result):
+            _guard(item)
+        return PendingArray.over(result, args[0]) if function is Tensor.numpy else result
+
+
+class _HostAccesses(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard that this turns off would import Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _touches_values(op) and not _is_transfer(op, args, kwargs):
+            written = written_arguments(op, in_order(op, args, kwargs)) if op._schema.is_mutable else []
+            for item in leaves((args, *kwargs.values())):
+                _check(item, any(item is target for target in written), op.name())
+        return op(*args, **kwargs)
+
+
+def _touches_values(op: OpOverload) -> bool:
+    name = op._opname
+    if op.is_view or torch.Tag.inplace_view in op.tags or name.endswith("_like"):
+        return False
+    return not name.startswith(("new_", "is_pinned", "is_same_size", "is_set_to", "_has_compatible", "sym_"))
+
+
+def _is_transfer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A stream orders these against its other copies, and `races` sees them."""
+    if op is torch.ops.aten.copy_.default:
+        return any(isinstance(tensor, Tensor) and tensor.device.type == "npu" for tensor in args[:2])
+    return op is torch.ops.aten._to_copy.default and getattr(kwargs.get("device"), "type", None) == "npu"
+
+
+class PendingArray(numpy.ndarray):
+    """`numpy()` only makes an alias, which a program may keep until it has synchronised. Reading it is the fault."""
+
+    _tensor: Tensor | None = None
+
+    @staticmethod
+    def over(array: numpy.ndarray, tensor: Tensor) -> numpy.ndarray:
+        buffer = _buffer_of(tensor)
+        if buffer is None or not any(copy.to_host for copy in buffer.copies.values()):
+            return array
+        guarded = array.view(PendingArray)
+        guarded._tensor = tensor
+        return guarded
+
+    def _read(self) -> numpy.ndarray:
+        _check(self._tensor, False, "numpy")
+        return self.view(numpy.ndarray)
+
+    def __getitem__(self, index: Any) -> Any:
+        result = self.view(numpy.ndarray)[index]
+        if isinstance(result, numpy.ndarray) and numpy.may_share_memory(result, self.view(numpy.ndarray)):
+            return result
+        return self._read()[index]
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _on_plain_arrays(getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _on_plain_arrays(function, args, kwargs)
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def item(self, *args: Any) -> Any:
+        return self._read().item(*args)
+
+    def __repr__(self) -> str:
+        return repr(self._read())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._read().__reduce_ex__(protocol)
+
+
+def _on_plain_arrays(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(PendingArray, PendingArray._read, (args, kwargs))
+    return function(*args, **kwargs)
