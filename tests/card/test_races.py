@@ -1,0 +1,258 @@
+# ruff: noqa: E702
+import copy
+import gc
+import pickle
+import random
+import sys
+import tracemalloc
+
+import pytest
+import torch
+import torch_npu  # noqa: F401
+
+import foothill
+from foothill.card import faults
+from foothill.device import races
+from foothill.device.regions import Region
+
+
+def settled(*shape):
+    """A tensor with no work outstanding, since a blocking copy waits."""
+    return torch.ones(shape).to("npu")
+
+
+def python_calls(body):
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        body()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
+
+
+def test_a_race_names_both_lines(breaks, here):
+    side, x = torch.npu.Stream(), settled(4)
+    first = here(); y = x * 2  # fmt: skip
+    with torch.npu.stream(side), breaks("stream-race") as caught:
+        second = here(); y.sum()  # fmt: skip
+    assert (caught.fault.earlier_line, caught.fault.line) == (first, second)
+    assert "aten::mul.Tensor writes it on the default stream" in caught.fault.what
+
+
+def test_work_from_before_the_second_stream_existed_races_too(breaks):
+    y = settled(4).exp()
+    with torch.npu.stream(torch.npu.Stream()), breaks("stream-race") as caught:
+        y.sum()
+    assert "aten::exp writes" in caught.fault.what and "--keep-going" in caught.fault.earlier_line
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda y: y.sum().item(),
+        lambda y: y.cpu(),
+        lambda y: y.nonzero(),
+        lambda y: y[y > 0],
+        lambda y: torch.tensor([1.0], device="npu"),
+        lambda y: torch.ones(1).to("npu", non_blocking=True),  # from pageable memory, it blocks
+        lambda y: torch.npu.synchronize(),
+        lambda y: torch.npu.current_stream().record_event().synchronize(),
+    ],
+)
+@pytest.mark.parametrize("stream_first", [False, True])
+def test_whatever_makes_the_host_wait_orders_the_streams(wait, stream_first):
+    side = torch.npu.Stream() if stream_first else None
+    y = settled(4) * 2
+    wait(y)
+    with torch.npu.stream(side or torch.npu.Stream()):
+        assert y.sum().item() == 8
+
+
+def test_two_readers_and_writers_of_disjoint_parts_do_not_race(breaks):
+    x, out, side = settled(4, 2), settled(4, 4), torch.npu.Stream()
+    rows = torch.tensor([[0], [1]], device="npu")
+    cache = settled(2, 2)
+    for stream, half in ((torch.npu.current_stream(), 0), (side, 1)):
+        with torch.npu.stream(stream):
+            out[:, 2 * half : 2 * half + 2].add_(x)
+            cache.index_copy_(0, rows[half], x[:1])
+    with breaks("stream-race"):
+        out[:, 1:3].sum()
+    with breaks("stream-race"):
+        cache.sum()
+
+
+def test_regions_overlap_exactly_when_they_share_an_element():
+    rng, numbered = random.Random(0), torch.arange(120).view(4, 5, 6)
+
+    def some_view():
+        return numbered[tuple(slice(rng.randrange(size), None, rng.randint(1, 3)) for size in numbered.shape)].mT
+
+    for _ in range(300):
+        one, other = some_view(), some_view()
+        assert Region.of(one).overlaps(Region.of(other)) == bool(torch.isin(one, other).any())
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_programs_race_exactly_when_a_model_of_the_order_says_so(seed):
+    rng = random.Random(seed)
+    streams = [torch.npu.current_stream(), torch.npu.Stream(), torch.npu.Stream()]
+    tensors = [settled(4) for _ in range(4)]
+    done = [set() for _ in streams]  # for each stream, the steps that are sure to precede its next one
+    accesses = []
+    for step in range(40):
+        at, other, target = rng.randrange(3), rng.randrange(3), rng.randrange(4)
+        action = rng.choice(["read", "read", "write", "wait", "wait", "wait", "synchronize"])
+        if action == "wait":
+            streams[at].wait_stream(streams[other])
+            done[at] |= done[other]
+        elif action == "synchronize":
+            streams[at].synchronize()
+            done = [steps | done[at] for steps in done]
+        else:
+            clashes = [old for old, used, wrote in accesses if used == target and (wrote or action == "write")]
+            expected = not done[at].issuperset(clashes)
+            try:
+                with torch.npu.stream(streams[at]):
+                    tensors[target].add_(1) if action == "write" else tensors[target].sum()
+            except faults.CardError:
+                assert expected
+                return
+            assert not expected
+            accesses.append((step, target, action == "write"))
+            done[at].add(step)
+
+
+def test_training_with_a_pinned_loader_and_a_prefetch_stream_raises_no_alarm():
+    torch.manual_seed(0)
+    data = torch.utils.data.TensorDataset(torch.randn(24, 4), torch.randn(24, 1))
+    reference = torch.nn.Linear(4, 1)
+    model, side = copy.deepcopy(reference).to("npu"), torch.npu.Stream()
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, reference)]
+    for batch in torch.utils.data.DataLoader(data, batch_size=4, pin_memory=True):
+        assert batch[0].is_pinned()
+        with torch.npu.stream(side):
+            moved = [tensor.to("npu", non_blocking=True) for tensor in batch]
+        torch.npu.current_stream().wait_stream(side)
+        for tensor in moved:
+            tensor.record_stream(torch.npu.current_stream())
+        for net, optimizer, (x, y) in zip((model, reference), optimizers, (moved, batch), strict=True):
+            optimizer.zero_grad()
+            (net(x) - y).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(model.weight.detach().cpu(), reference.weight.detach())
+
+
+def test_fork_and_join_needs_no_record_stream_and_autograd_orders_its_own_streams():
+    weight, side, main = settled(4).requires_grad_(), torch.npu.Stream(), torch.npu.current_stream()
+    for _ in range(3):
+        hidden = weight * 2
+        side.wait_stream(main)
+        with torch.npu.stream(side):
+            branch = hidden.square()
+        main.wait_stream(side)
+        (branch + hidden).sum().backward()
+    assert weight.grad.tolist() == [30.0] * 4
+
+
+def test_a_race_inside_a_capture_is_found_and_a_replay_is_ordered_like_other_work(breaks):
+    x, side, graph = settled(4), torch.npu.Stream(), torch.npu.NPUGraph()
+    with breaks("stream-race"), torch.npu.graph(torch.npu.NPUGraph()):
+        side.wait_stream(torch.npu.current_stream())
+        y = x * 2
+        with torch.npu.stream(side):
+            y.sum()
+    with torch.npu.graph(graph):
+        y = x * 2
+    with torch.npu.stream(side):
+        graph.replay()
+    with breaks("stream-race"):
+        y.sum()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda host: host[1].item(),
+        lambda host: host.sum(),
+        lambda host: host.view(2, 2).t().clone(),
+        lambda host: torch.cat([torch.ones(1), host]),
+        lambda host: host.numpy()[0],
+        lambda host: host.numpy().tolist(),
+        lambda host: host.numpy() + 1,
+        repr,
+        pickle.dumps,
+    ],
+)
+def test_every_way_to_read_a_pending_copy_is_caught_until_the_host_waits(read, breaks, here):
+    x = settled(4)
+    line = here(); host = x.to("cpu", non_blocking=True)  # fmt: skip
+    assert host.shape == (4,) and host.is_pinned() and type(torch.zeros_like(host)) is torch.Tensor
+    with breaks("pending-copy-read") as caught:
+        read(host)
+    assert caught.fault.earlier_line == line
+    x.sum().item()
+    assert type(host) is torch.Tensor
+    read(host)
+
+
+def test_only_the_part_of_a_buffer_that_is_being_copied_is_guarded(breaks):
+    buffer, x = torch.zeros(8).pin_memory(), settled(4)
+    buffer[:4].copy_(x, non_blocking=True)
+    buffer[4:] = 2
+    x.copy_(buffer[:4], non_blocking=True)  # the stream orders this after the first
+    x.copy_(buffer[4:], non_blocking=True)
+    assert buffer[4:].tolist() == [2.0] * 4
+    with breaks("pending-copy-read"):
+        buffer[3].item()
+    with breaks("pending-copy-write"):
+        buffer[7] = 0
+
+
+def test_waiting_for_another_stream_does_not_end_a_copy(breaks):
+    x, side = settled(4), torch.npu.Stream()
+    with torch.npu.stream(side):
+        host = x.to("cpu", non_blocking=True)
+    torch.npu.current_stream().synchronize()
+    with breaks("pending-copy-read"):
+        host.tolist()
+    side.synchronize()
+    assert host.tolist() == [1.0] * 4
+
+
+def test_one_stream_runs_no_python_even_after_a_second_was_used():
+    x, side = settled(4, 4), torch.npu.Stream()
+
+    def step():
+        return (x @ x + x).half().t().contiguous().sum().item()
+
+    with torch.npu.stream(side):
+        step()
+    assert python_calls(step)
+    side.synchronize()
+    for _ in range(races.IDLE_CALLS // 5):
+        step()
+    assert python_calls(step) == []
+
+
+def test_tracking_holds_bounded_memory():
+    x, side, staging = settled(4000), torch.npu.Stream(), torch.ones(4000).pin_memory()
+
+    def steps(positions):
+        for position in positions:
+            temporary = x[: position + 1] * 2
+            side.wait_stream(torch.npu.current_stream())
+            with torch.npu.stream(side):
+                temporary.sum()
+                staging[position : position + 1].to("npu", non_blocking=True)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        with foothill.ignore("missing-record-stream"):
+            early, late = steps(range(150)), steps(range(150, 600))
+    finally:
+        tracemalloc.stop()
+    assert late - early < 30_000
