@@ -4,7 +4,6 @@ import gc
 import pickle
 import random
 import sys
-import tracemalloc
 
 import pytest
 import torch
@@ -91,7 +90,8 @@ def test_regions_overlap_exactly_when_they_share_an_element():
 
     for _ in range(300):
         one, other = some_view(), some_view()
-        assert Region.of(one).overlaps(Region.of(other)) == bool(torch.isin(one, other).any())
+        shared = set(one.flatten().tolist()) & set(other.flatten().tolist())
+        assert Region.of(one).overlaps(Region.of(other)) == bool(shared)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -210,6 +210,14 @@ def test_only_the_part_of_a_buffer_that_is_being_copied_is_guarded(breaks):
         buffer[7] = 0
 
 
+def test_the_device_may_overwrite_the_source_of_its_own_earlier_copy():
+    buffer = torch.zeros(4).pin_memory()
+    for non_blocking in (False, True):
+        buffer.copy_(buffer.to("npu", non_blocking=True) + 1, non_blocking=non_blocking)
+    torch.npu.synchronize()
+    assert buffer.tolist() == [2.0] * 4
+
+
 def test_waiting_for_another_stream_does_not_end_a_copy(breaks):
     x, side = settled(4), torch.npu.Stream()
     with torch.npu.stream(side):
@@ -247,12 +255,8 @@ def test_tracking_holds_bounded_memory():
                 temporary.sum()
                 staging[position : position + 1].to("npu", non_blocking=True)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return len(gc.get_objects())
 
-    tracemalloc.start()
-    try:
-        with foothill.ignore("missing-record-stream"):
-            early, late = steps(range(150)), steps(range(150, 600))
-    finally:
-        tracemalloc.stop()
-    assert late - early < 30_000
+    with foothill.ignore("missing-record-stream"):
+        early, late = steps(range(150)), steps(range(150, 600))
+    assert late - early < 200

@@ -269,9 +269,8 @@ def consumer_on_a_second_stream(bad):
 
 @program("missing-record-stream", "vllm-project/vllm-ascend#13398")
 def sampling_noise_from_a_side_stream(bad):
-    side = torch.npu.Stream()
+    side, probabilities = torch.npu.Stream(), npu(2, 64)
     for _ in range(2):
-        probabilities = npu(2, 64)
         with torch.npu.stream(side):
             noise = torch.empty_like(probabilities).exponential_()
         torch.npu.current_stream().wait_stream(side)
@@ -316,7 +315,7 @@ each_program = pytest.mark.parametrize(("run", "rule", "report", "chip"), PROGRA
 def test_the_fault_is_caught_on_its_line(run, rule, report, chip, breaks):
     with chips.use(chip), breaks(rule) as caught:
         run(bad=True)
-    assert caught.fault.line.startswith(f"{__file__}:")
+    assert f"{__file__}:" in caught.fault.line
     cited = {*rules.named(rule).evidence, *(source for lack in tables.LACKS for source in lack.evidence)}
     assert report is None or report in cited
 

@@ -271,7 +271,7 @@ def test_misuse_is_named_and_leaves_the_device_working(monkeypatch):
 def test_aclop_operators_are_refused(monkeypatch):
     x = torch.ones(3, device="npu")
     monkeypatch.setattr("foothill.device.options._values", {"jitCompile": "enable"})
-    with pytest.raises(RuntimeError, match="aclop.*aten::add.*allow_internal_format"):
+    with pytest.raises(RuntimeError, match="(?s)aclop.*aten::add.*allow_internal_format"):
         captured(lambda: x + x)
 
 

@@ -9,7 +9,8 @@ import torch_npu
 from mindiesd.compilation import CompilationConfig, MindieSDBackend
 from torch import nn
 
-from foothill.graph import backend, capture, trace
+from foothill.card import checks
+from foothill.graph import backend, capture
 from foothill.runtime.tape import AtenCall, Derive, KernelCall
 
 
@@ -219,9 +220,11 @@ def test_a_switch_keeps_its_operator_out_of_fusion(tapes, monkeypatch, tmp_path)
 
 def test_checks_see_the_users_operators_alone(tapes, monkeypatch):
     seen = []
-    monkeypatch.setattr(trace, "CHECKS", [lambda op, args, kwargs: seen.append((str(op), args[0].device.type))])
-    compiled(lambda x: torch.ops.npu.npu_fast_gelu(x).exp())(torch.randn(4, device="npu"))
-    assert seen == [("npu.npu_fast_gelu.default", "npu"), ("aten.exp.default", "npu")]
+    monkeypatch.setattr(checks, "findings", lambda call: seen.append(call.name) or [])
+    x = torch.randn(4, device="npu")
+    seen.clear()
+    compiled(lambda x: torch.ops.npu.npu_fast_gelu(x).exp())(x)
+    assert seen == ["npu_fast_gelu", "exp"]
 
 
 def test_a_trace_is_read_back_from_disk(tapes, monkeypatch):

@@ -8,7 +8,7 @@ CALLS = {
     "layer_norm": lambda x, w: F.layer_norm(x, [33], w, w),
     "rms_norm": lambda x, w: F.rms_norm(x, [33], w, 1e-6),
     "group_norm": lambda x, w: F.group_norm(x, 4, w[:16], w[16:32]),
-    "channels_last": lambda x, w: F.group_norm(x.contiguous(memory_format=torch.channels_last), 4),
+    "channels_last": lambda x, w: F.group_norm(x.movedim(1, -1).contiguous().movedim(-1, 1), 4),
     "softmax": lambda x, w: x.softmax(1),
     "gelu": lambda x, w: F.gelu(x.transpose(1, 2)),
     "add": lambda x, w: torch.add(x, w, alpha=2),

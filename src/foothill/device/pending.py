@@ -89,7 +89,7 @@ def start(targets: Sequence[Tensor], sources: Sequence[Tensor], stream: StreamSt
     overwritten = None
     for earlier in buffer.copies.values():
         if earlier.checksum is not None and earlier.region.overlaps(copy.region):
-            overwritten = earlier if not to_host and buffer.was_overwritten(earlier) else overwritten
+            overwritten = earlier if buffer.was_overwritten(earlier) else overwritten
             earlier.checksum = None
     copy.checksum = None if to_host else buffer.checksum(copy.region)
     buffer.copies.pop(key := (stream, copy.region, to_host), None)
@@ -100,6 +100,14 @@ def start(targets: Sequence[Tensor], sources: Sequence[Tensor], stream: StreamSt
     _guard(host)
     _guard(host._base)
     _report_overwritten(overwritten)
+
+
+def expect_writes(targets: Sequence[Tensor]) -> None:
+    """The device may overwrite the source of a copy. `races` checks that the streams order the two."""
+    for target in targets:
+        if (buffer := _buffer_of(target)) is not None:
+            for copy in buffer.copies.values():
+                copy.checksum = None
 
 
 def finish_seen() -> None:

@@ -152,6 +152,7 @@ def note(
                 access = _Access(streams.stamp(on), capture, writes, Region.of(tensor), partial, operator, line)
                 races += _enter(tensor, access)
         _count(stream)
+        pending.expect_writes(written)
         if stream.queue is None and waits:
             streams.synchronize_stream(stream)
         elif stream.queue is None and operator == "aten::copy_":

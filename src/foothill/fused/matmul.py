@@ -174,6 +174,7 @@ def npu_quant_matmul(
 
     check_tensor("x1", x1, (torch.int8, torch.int32))
     check_tensor("x2", x2, (torch.int8, torch.int32) if x1.dtype == torch.int8 else [torch.int32])
+    check_tensor("scale", scale, (torch.float32, torch.bfloat16, torch.int64, torch.uint64))
     unbuilt(x1_dtype=left != x1.dtype, x2_dtype=right != x2.dtype, group_sizes=group_m > 1 or group_n > 1)
     if dtype == torch.int32:  # the card then applies no scale
         check_tensor("x2", x2, [torch.int8])
