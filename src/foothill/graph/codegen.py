@@ -20,7 +20,7 @@ from foothill.kernel.pointwise import compute_type
 from foothill.ops.copy import copy
 from foothill.runtime.tape import Slot, TapeBuilder, View
 
-TASK_ELEMENTS = 4096
+TASK_ELEMENTS = 2048
 SHORTEST_RUN = 64  # elements in a row that a tile takes from an axis that is dense but not its innermost
 
 

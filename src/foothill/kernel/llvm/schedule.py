@@ -17,7 +17,7 @@ WORTH_REBALANCING = 10_000_000  # a thread's share is cut in runs of this much, 
 MOST_RUNS = 8
 MEMORY_COST = 2  # of a byte that is read or written outside scratch memory
 UNKNOWN_SIZE = 64  # stands for one that depends on data
-CACHED_BYTES = 20 << 20  # what a launch can touch and still find in the last cache afterwards
+CACHED_BYTES = 32 << 20  # what a launch can touch and still find in the last cache afterwards
 
 Term = tuple[float, tuple[ir.Dim, ...]]  # a cost, and the sizes that multiply it
 
