@@ -86,6 +86,18 @@ def test_init_routing_over_a_range_of_experts(check, kind, counts):
     )  # fmt: skip
 
 
+def test_init_routing_can_return_the_order_itself(check):
+    order = torch.tensor([2, 7, 0, 3, 5, 6, 4, 1])
+    options = {"expert_num": 6, "active_expert_range": [1, 5], "row_idx_type": 1}
+    check(
+        torch_npu.npu_moe_init_routing_v2,
+        lambda x, _, **__: (x[order // 2], order),
+        torch.randn(4, 8),
+        EXPERTS,
+        **options,
+    )
+
+
 def test_init_routing_drops_and_pads_to_capacity(check):
     def formula(x, *_, **__):
         seats = torch.tensor([[0, 4], [1, 3], [4, 4], [0, 1], [3, 4], [2, 4]])

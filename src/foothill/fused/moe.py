@@ -165,7 +165,7 @@ def npu_moe_init_routing_v2(
 
     ids = expert_idx.flatten() - first
     inactive = (ids < 0) | (ids >= span) if bounded else ids < 0
-    experts, order = torch.where(inactive, 2**31 - 1, ids).sort(stable=True)
+    experts, order = torch.where(ids < 0, 2**31 - 1, ids).sort(stable=True)
     starts = torch.searchsorted(experts, torch.arange(span + 1, dtype=torch.int32, device=x.device))
     counts = starts.diff()
     places = _inverse(order)
@@ -182,6 +182,7 @@ def npu_moe_init_routing_v2(
         order, experts = (part[: active_num if active_num > 0 else None] for part in (order, experts))
 
     sources = order // k
+    experts = torch.where(experts >= (span if bounded else 2**31 - 1), 0, experts)  # for the rows that mean nothing
     rows, scales = _routed_rows(x, sources, experts, scale, offset, quant_mode)
     if drop_pad_mode:
         rows = rows.masked_fill(empty[:, None], 0).unflatten(0, (span, expert_capacity))
@@ -206,8 +207,7 @@ def _routed_rows(
     if scale is None or len(scale) == 1:  # then each token is quantised once, and not once for each expert
         rows, scales = symmetric(x.float() if scale is None else x.float() * scale)
         return rows.index_select(0, sources), scales.index_select(0, sources)
-    smooth = scale.index_select(0, torch.where(experts == 2**31 - 1, 0, experts))
-    return symmetric(x.index_select(0, sources).float() * smooth)
+    return symmetric(x.index_select(0, sources).float() * scale.index_select(0, experts))
 
 
 @fused_op()

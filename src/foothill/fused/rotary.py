@@ -115,7 +115,7 @@ def npu_mrope(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Rotate by a table's rows. With sections, each range of frequencies follows its own row of `positions`."""
     check_choice("rotary_mode", rotary_mode, ("half", "interleave", "interleaved", None))
-    check_choice("cache_mode", cache_mode, ("default", "interleave", None))
+    require(cache_mode in ("default", "interleave", None), "cache_mode only support default or interleave")
     cos_sin = _table_rows(positions, cos_sin_cache)
     if mrope_section and any(mrope_section):
         pairs = cos_sin.shape[1] // 2
