@@ -91,7 +91,11 @@ class _Encoder:
 
         temporary = [slot for slot in self.numbers if slot not in kept]
         offsets, arena_bytes = plan_arena(
-            {slot: Lifetime(*self.uses[slot], slot.nbytes) for slot in temporary if slot.kind is SlotKind.FRESH}
+            {
+                slot: Lifetime(self.uses[slot][0], self.uses[slot][1], slot.nbytes)
+                for slot in temporary
+                if slot.kind is SlotKind.FRESH
+            }
         )
         for slot in self.filled.intersection(temporary):
             steps[self.uses[slot][1]][3] += (self.numbers[slot],)

@@ -43,10 +43,10 @@ struct Block {
   int pool;
   size_t size, requested = 0;
   uint64_t freed_at = 0;
-  int format = -1;      // -1 is the default for the rank
-  bool tiled = false;   // whether the bytes are not where sizes and strides say
-  int16_t home = 0;     // the stream that allocated it
-  int item_bytes = 0;   // of the first tensor, which the next two also describe; 0 for a bare storage
+  int format = -1;     // -1 is the default for the rank
+  bool tiled = false;  // whether the bytes are not where sizes and strides say
+  int16_t home = 0;    // the stream that allocated it
+  int item_bytes = 0;  // of the first tensor, which the next two also describe; 0 for a bare storage
   c10::DimVector base_sizes, base_strides;
   int64_t born = 0, written_at = 0, read_at = 0;  // epochs; ordering.h sets the last two, and `writer`
   const char* writer = "";
@@ -145,7 +145,8 @@ Block* new_block(int pool_index, size_t size) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t huge = 2 << 20;
   uintptr_t start = reinterpret_cast<uintptr_t>(memory), aligned = (start + huge - 1) / huge * huge;
-  if (size >= 2 * huge) madvise(reinterpret_cast<void*>(aligned), (start + size - aligned) / huge * huge, MADV_HUGEPAGE);
+  if (size >= 2 * huge)
+    madvise(reinterpret_cast<void*>(aligned), (start + size - aligned) / huge * huge, MADV_HUGEPAGE);
 #endif
   auto* block = new (memory) Block{pool_index, size};
   heap.blocks[block->data()] = block;
@@ -177,7 +178,8 @@ c10::DataPtr allocate_block(int pool_index, size_t bytes, Device label) {
   size_t in_use = pool.stats.allocated_bytes[0].current;
   Block* block = nullptr;
   if (in_use + counted <= pool.limit) {
-    for (auto fit = pool.idle.lower_bound(size); !block && fit != pool.idle.end() && fit->first <= size * 3 / 2; ++fit) {
+    for (auto fit = pool.idle.lower_bound(size); !block && fit != pool.idle.end() && fit->first <= size * 3 / 2;
+         ++fit) {
       if (fit->second.empty()) continue;
       block = fit->second.back();
       fit->second.pop_back();
@@ -189,10 +191,10 @@ c10::DataPtr allocate_block(int pool_index, size_t bytes, Device label) {
     using c10::CachingAllocator::format_size;
     ++pool.stats.num_ooms;
     bool device = pool_index < kMaxDevices;
-    TORCH_CHECK_WITH(OutOfMemoryError, false, device ? "NPU" : "Host", " out of memory. Tried to allocate ",
-                     format_size(counted), " (", device ? c10::str("NPU ", pool_index, "; ") : "", format_size(in_use),
-                     " already allocated; ",
-                     in_use + counted > pool.limit ? format_size(pool.limit) + " allowed" : "the system has no more", ").");
+    TORCH_CHECK_WITH(
+        OutOfMemoryError, false, device ? "NPU" : "Host", " out of memory. Tried to allocate ", format_size(counted),
+        " (", device ? c10::str("NPU ", pool_index, "; ") : "", format_size(in_use), " already allocated; ",
+        in_use + counted > pool.limit ? format_size(pool.limit) + " allowed" : "the system has no more", ").");
   }
   block->requested = bytes;
   block->format = -1;
@@ -248,45 +250,49 @@ void visit_stats(int pool, Visit visit) {
   }
 }
 
-struct NpuAllocator : HostBytes<c10::DeviceAllocator> {
-  c10::DataPtr allocate(size_t bytes) override { return allocate_block(current_device, bytes, {kNpu, current_device}); }
-  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
-  bool initialized() override { return true; }
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}  // streams run in order
-  void emptyCache(c10::MempoolId_t) override {
-    std::lock_guard lock(heap.mutex);
-    for (Pool& pool : heap.pools) trim(pool, 0);
-  }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    std::lock_guard lock(heap.mutex);
-    return heap.pools[resolve_index(device)].stats;
-  }
-  void resetAccumulatedStats(c10::DeviceIndex device) override {
-    visit_stats(resolve_index(device), [](auto& all, auto& stat) {
-      stat.reset_accumulated();
-      all.num_ooms = all.num_alloc_retries = all.num_device_alloc = all.num_device_free = 0;
-    });
-  }
-  void resetPeakStats(c10::DeviceIndex device) override {
-    visit_stats(resolve_index(device), [](auto&, auto& stat) { stat.reset_peak(); });
-  }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    size_t total = heap.pools[resolve_index(device)].total;
-    return {total - std::min<size_t>(total, getDeviceStats(device).reserved_bytes[0].current), total};
-  }
-}& npu_allocator = *new NpuAllocator;
+struct NpuAllocator : HostBytes<c10::DeviceAllocator>{c10::DataPtr allocate(size_t bytes) override{
+                          return allocate_block(current_device, bytes, {kNpu, current_device});
+}  // namespace foothill
+c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+bool initialized() override { return true; }
+void recordStream(const c10::DataPtr&, c10::Stream) override {}  // streams run in order
+void emptyCache(c10::MempoolId_t) override {
+  std::lock_guard lock(heap.mutex);
+  for (Pool& pool : heap.pools) trim(pool, 0);
+}
+c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+  std::lock_guard lock(heap.mutex);
+  return heap.pools[resolve_index(device)].stats;
+}
+void resetAccumulatedStats(c10::DeviceIndex device) override {
+  visit_stats(resolve_index(device), [](auto& all, auto& stat) {
+    stat.reset_accumulated();
+    all.num_ooms = all.num_alloc_retries = all.num_device_alloc = all.num_device_free = 0;
+  });
+}
+void resetPeakStats(c10::DeviceIndex device) override {
+  visit_stats(resolve_index(device), [](auto&, auto& stat) { stat.reset_peak(); });
+}
+std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+  size_t total = heap.pools[resolve_index(device)].total;
+  return {total - std::min<size_t>(total, getDeviceStats(device).reserved_bytes[0].current), total};
+}
+}
+&npu_allocator = *new NpuAllocator;
 
-struct PinnedAllocator : HostBytes<at::HostAllocator> {
-  c10::DataPtr allocate(size_t bytes) override { return allocate_block(kPinnedPool, bytes, at::kCPU); }
-  bool record_event(void*, void*, c10::Stream) override { return true; }
-  void empty_cache() override {
-    std::lock_guard lock(heap.mutex);
-    trim(heap.pools[kPinnedPool], 0);
-  }
-  at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "npu keeps no statistics of pinned memory"); }
-  void reset_accumulated_stats() override {}
-  void reset_peak_stats() override {}
-}& pinned_allocator = *new PinnedAllocator;
+struct PinnedAllocator : HostBytes<at::HostAllocator>{c10::DataPtr allocate(size_t bytes)
+                                                          override{return allocate_block(kPinnedPool, bytes, at::kCPU);
+}
+bool record_event(void*, void*, c10::Stream) override { return true; }
+void empty_cache() override {
+  std::lock_guard lock(heap.mutex);
+  trim(heap.pools[kPinnedPool], 0);
+}
+at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "npu keeps no statistics of pinned memory"); }
+void reset_accumulated_stats() override {}
+void reset_peak_stats() override {}
+}
+&pinned_allocator = *new PinnedAllocator;
 
 // Takes the place of torch's CPU allocator. It passes everything on, except inside the calls that foothill makes.
 struct CpuAllocator : HostBytes<c10::Allocator> {

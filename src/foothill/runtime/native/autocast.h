@@ -8,7 +8,7 @@
 namespace at::autocast {
 ScalarType get_autocast_dtype(DeviceType);
 Tensor cached_cast(ScalarType, const Tensor&, DeviceType);
-}
+}  // namespace at::autocast
 
 namespace foothill {
 
@@ -27,7 +27,8 @@ struct AutocastKernel : c10::OperatorKernel {
     if (eligible(value)) value = at::autocast::cached_cast(type, value.toTensor(), kNpu);
     if (!value.isTensorList()) return;
     c10::List<Tensor> items;
-    for (const IValue& item : value.toListRef()) items.push_back(at::autocast::cached_cast(type, item.toTensor(), kNpu));
+    for (const IValue& item : value.toListRef())
+      items.push_back(at::autocast::cached_cast(type, item.toTensor(), kNpu));
     value = std::move(items);
   }
 

@@ -66,7 +66,8 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     *static_cast<Event*>(*handle) = {c10::getTime(), tell_observer("record", on.device_index(), on.id())};
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& on) const override {
-    if (tracking) call_hook("record_stream", {reinterpret_cast<int64_t>(data.get()), int64_t(on.device_index()), on.id()});
+    if (tracking)
+      call_hook("record_stream", {reinterpret_cast<int64_t>(data.get()), int64_t(on.device_index()), on.id()});
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void* event, const c10::Stream& on) const override {

@@ -10,9 +10,21 @@
 namespace foothill {
 
 enum Trait {  // plans.Trait says what each means
-  kDirect = 1, kMetadataOnly = 2, kMixesDevices = 4, kComposite = 8, kKeyed = 16, kKeyedByValues = 32,
-  kKeyedByPlace = 64, kCustom = 128, kWholeOnOneDevice = 256, kWaits = 512, kWaitsForMask = 1024, kPartial = 2048,
-  kCopies = 4096, kAllocates = 8192, kCountedBits = 14,
+  kDirect = 1,
+  kMetadataOnly = 2,
+  kMixesDevices = 4,
+  kComposite = 8,
+  kKeyed = 16,
+  kKeyedByValues = 32,
+  kKeyedByPlace = 64,
+  kCustom = 128,
+  kWholeOnOneDevice = 256,
+  kWaits = 512,
+  kWaitsForMask = 1024,
+  kPartial = 2048,
+  kCopies = 4096,
+  kAllocates = 8192,
+  kCountedBits = 14,
 };
 enum Route { kDefault, kTape, kPython, kOnce = 4 };
 enum Sign { kHighRank = 60, kChannelsLast, kAlways };  // the lower bits are for types
@@ -27,7 +39,9 @@ std::atomic<bool> intercepting = false;
 
 struct PlanCache {
   static constexpr size_t kCapacity = 8192;
-  struct Hash : std::hash<std::string_view> { using is_transparent = void; };
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
   std::mutex mutex;
   std::unordered_map<std::string, Plan, Hash, std::equal_to<>> plans;
   std::atomic<int64_t> epoch = 0;  // traits and plans from an earlier one no longer hold
@@ -61,8 +75,8 @@ struct Operator {
   std::atomic<int64_t> epoch = -1;
   std::atomic<uint64_t> described = 0;  // traits, and above them one bit for each argument that it writes
 
-  std::atomic<uint64_t> signs = 0;      // a call that shows one of these goes to the card's rules
-  bool called = false;                  // by the program
+  std::atomic<uint64_t> signs = 0;  // a call that shows one of these goes to the card's rules
+  bool called = false;              // by the program
 
   uint64_t describe() {
     if (int64_t now = plan_cache.epoch; epoch != now) {
@@ -74,7 +88,9 @@ struct Operator {
   }
 };
 
-bool is_implicit(const c10::OperatorHandle& op) { return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd); }
+bool is_implicit(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
+}
 
 // torch's own decomposition, or else the autograd kernel that the operator's library gave it.
 void run_pieces(const c10::OperatorHandle& op, Stack& stack) {
@@ -86,7 +102,11 @@ void run_pieces(const c10::OperatorHandle& op, Stack& stack) {
 class Call {
  public:
   Call(Operator& op, const c10::OperatorHandle& handle, Stack& stack)
-      : op_(op), handle_(handle), stack_(stack), traits_(op.describe()), schema_(handle.schema().arguments()),
+      : op_(op),
+        handle_(handle),
+        stack_(stack),
+        traits_(op.describe()),
+        schema_(handle.schema().arguments()),
         first_(stack.size() - schema_.size()) {
     for (size_t index : c10::irange(schema_.size())) scan(stack[first_ + index], index);
     if (device_.is_cpu()) device_ = {kNpu, current_device};
@@ -105,12 +125,14 @@ class Call {
     if (traits_ & kMetadataOnly && !(traits_ & kKeyed)) return by_default();
     if (!(traits_ & kMixesDevices)) check_devices();
     bool tiled = tiled_ && !(traits_ & kMetadataOnly);
-    Plan plan = is_suspect() || tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kCustom ? kPython : kDefault};
+    Plan plan =
+        is_suspect() || tiled || traits_ & kKeyed ? find_plan(false) : Plan{traits_ & kCustom ? kPython : kDefault};
     if (plan.route == kTape && plan.program->overlaps(tensors_)) plan.route = traits_ & kCustom ? kPython : kDefault;
     bool transparent = traits_ & kMetadataOnly || (traits_ & kComposite && plan.route == kDefault);
     if (transparent || hidden & kFromInterception) return execute(plan);
     std::optional<Use> use;
-    if (!(traits_ & kAllocates)) use.emplace(op_.name.c_str(), device_, manner(), tensors_, [&](size_t at) { return written_[at]; });
+    if (!(traits_ & kAllocates))
+      use.emplace(op_.name.c_str(), device_, manner(), tensors_, [&](size_t at) { return written_[at]; });
     if (!intercepting || !ask_python("intercept")) execute(plan);
     if (use) use->finish(c10::ArrayRef<IValue>(stack_).slice(first_));
   }
@@ -124,7 +146,8 @@ class Call {
  private:
   void execute(const Plan& plan) {
     if (plan.route == kPython) return void(ask_python("run"));
-    if (!(traits_ & (kMetadataOnly | kMixesDevices | kKeyedByPlace | kComposite)) && at::hasCallbacks()) name_repointed_inputs();
+    if (!(traits_ & (kMetadataOnly | kMixesDevices | kKeyedByPlace | kComposite)) && at::hasCallbacks())
+      name_repointed_inputs();
     if (plan.route == kDefault) return by_default();
     Stack results;
     Run(*plan.program, tensors_).finish(results);
@@ -140,7 +163,9 @@ class Call {
 
   Use::Manner manner() const {
     bool copies = traits_ & kCopies;
-    auto is_mask = [](const Tensor* tensor) { return tensor->scalar_type() == at::kBool || (tensor->is_cpu() && tensor->dim()); };
+    auto is_mask = [](const Tensor* tensor) {
+      return tensor->scalar_type() == at::kBool || (tensor->is_cpu() && tensor->dim());
+    };
     bool waits = traits_ & kWaits || (traits_ & kWaitsForMask && std::ranges::any_of(tensors_, is_mask));
     return {waits, bool(traits_ & kPartial), copies, copies && arguments().back().toBool()};
   }
@@ -159,17 +184,20 @@ class Call {
         if (device_.is_cpu()) device_ = tensor.device();
         if (tensor.device() != device_) stranger_ = tensor.device();
         tiled_ |= tensor.has_storage() && is_tiled(tensor.storage());
-      } else if (!tensor.is_cpu() || writes(index) || (tensor.dim() && !stack_[first_ + index].isOptionalTensorList())) {
+      } else if (!tensor.is_cpu() || writes(index) ||
+                 (tensor.dim() && !stack_[first_ + index].isOptionalTensorList())) {
         stranger_ = tensor.device();  // scalars and indices may be on the CPU
       }
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       for (const IValue& item : value.toListRef()) scan(item, index);
     } else if (value.isInt() && op_.signs) {
       if (schema_[index].name() == "dtype") signs_ |= uint64_t(1) << (value.toInt() & 63);
-      if (schema_[index].name() == "memory_format") signs_ |= uint64_t(value.toInt() >= int(c10::MemoryFormat::ChannelsLast)) << kChannelsLast;
+      if (schema_[index].name() == "memory_format")
+        signs_ |= uint64_t(value.toInt() >= int(c10::MemoryFormat::ChannelsLast)) << kChannelsLast;
     } else if (value.isDevice()) {
       if (device_.is_cpu() && value.toDevice().type() == kNpu) device_ = value.toDevice();
-      if (traits_ & kWholeOnOneDevice && (tensors_.empty() || value.toDevice() != tensors_[0]->device())) stranger_ = value.toDevice();
+      if (traits_ & kWholeOnOneDevice && (tensors_.empty() || value.toDevice() != tensors_[0]->device()))
+        stranger_ = value.toDevice();
     }
   }
 
@@ -185,7 +213,8 @@ class Call {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return add_to_key(key, tensor.item());
       key.add_tensor(tensor);
       Block* block = tensor.is_privateuseone() ? block_of(tensor.storage()) : nullptr;
-      if (!block || !(traits_ & kKeyedByPlace && at::hasCallbacks())) return key.push_back(block && block->tiled ? block->format : -1);
+      if (!block || !(traits_ & kKeyedByPlace && at::hasCallbacks()))
+        return key.push_back(block && block->tiled ? block->format : -1);
       key.append({-10, tensor.storage_offset(), block->format, block->item_bytes});
       if (block->item_bytes) key.add_sizes(block->base_sizes, block->base_strides);
     } else if (value.isList()) {
@@ -198,7 +227,8 @@ class Call {
     } else if (value.isDouble()) {
       key.append({-5, by_value ? std::bit_cast<int64_t>(value.toDouble()) : 0});
     } else if (value.isComplexDouble()) {
-      for (double part : {value.toComplexDouble().real(), value.toComplexDouble().imag()}) key.append({-6, std::bit_cast<int64_t>(part)});
+      for (double part : {value.toComplexDouble().real(), value.toComplexDouble().imag()})
+        key.append({-6, std::bit_cast<int64_t>(part)});
     } else if (value.isString() || value.isDevice()) {
       key.push_back(-7);
       key.add_text(value.isString() ? value.toStringRef() : value.toDevice().str());
@@ -317,7 +347,9 @@ struct BackendKernel : Kernel {
 };
 
 // Serves the operators of other libraries that have a CPU kernel.
-void fallback_kernel(const c10::OperatorHandle& handle, Stack* stack) { Call(operator_of(handle), handle, *stack).run(); }
+void fallback_kernel(const c10::OperatorHandle& handle, Stack* stack) {
+  Call(operator_of(handle), handle, *stack).run();
+}
 
 // For an operator with no gradient formula, whose gradient comes from its pieces.
 struct AutogradKernel : Kernel {
@@ -325,7 +357,8 @@ struct AutogradKernel : Kernel {
     keys = keys & c10::after_autograd_keyset;
     bool plain = (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId() == DispatchKey::PrivateUse1;
     if (!plain && is_implicit(handle)) return run_pieces(handle, *stack);  // tracers and subclasses expect the pieces
-    if (Call whole = call(handle, *stack); whole.needs_gradient()) return plain ? whole.run_in_pieces() : run_pieces(handle, *stack);
+    if (Call whole = call(handle, *stack); whole.needs_gradient())
+      return plain ? whole.run_in_pieces() : run_pieces(handle, *stack);
     std::optional<at::AutoDispatchBelowAutograd> below;
     if (!is_implicit(handle)) below.emplace();
     handle.redispatchBoxed(keys, stack);

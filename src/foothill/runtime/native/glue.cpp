@@ -21,7 +21,9 @@ struct Arguments {
 };
 
 using SharedProgram = std::shared_ptr<const Program>;
-SharedProgram& program_of(Py capsule) { return *static_cast<SharedProgram*>(checked(PyCapsule_GetPointer(capsule.object, "program"))); }
+SharedProgram& program_of(Py capsule) {
+  return *static_cast<SharedProgram*>(checked(PyCapsule_GetPointer(capsule.object, "program")));
+}
 
 PyObject* load(PyObject*, PyObject* const* args, ssize_t count) {
   return builtin([&] {
@@ -49,16 +51,19 @@ PyObject* replay(PyObject* self, PyObject* const* args, ssize_t count) {
     without_gil([&] {
       std::optional<Use> use;
       if (!program.device.is_cpu() && !(hidden & kFromInterception)) {
-        use.emplace("a compiled kernel", program.device, Use::Manner{.partial = true}, inputs, [&](size_t at) { return program.slots[at].written; });
+        use.emplace("a compiled kernel", program.device, Use::Manner{.partial = true}, inputs,
+                    [&](size_t at) { return program.slots[at].written; });
       }
       Run(program, inputs).finish(outputs);
       if (use) use->finish(outputs);
     });
     for (size_t index : c10::irange(inputs.size())) {
-      if (program.slots[index].written && !inputs[index]->is_inference()) inputs[index]->unsafeGetTensorImpl()->bump_version();
+      if (program.slots[index].written && !inputs[index]->is_inference())
+        inputs[index]->unsafeGetTensorImpl()->bump_version();
     }
     PyObject* tuple = checked(PyTuple_New(outputs.size()));
-    for (size_t index : c10::irange(outputs.size())) PyTuple_SetItem(tuple, index, THPVariable_Wrap(outputs[index].toTensor()));
+    for (size_t index : c10::irange(outputs.size()))
+      PyTuple_SetItem(tuple, index, THPVariable_Wrap(outputs[index].toTensor()));
     return tuple;
   });
 }
@@ -83,7 +88,8 @@ PyObject* select(PyObject* self, PyObject* const* args, ssize_t count) {
     using Owned = std::unique_ptr<PyObject, decltype(&Py_DecRef)>;
     Owned whole(checked(PyTuple_New(others.size() + 1)), Py_DecRef);
     PyTuple_SetItem(whole.get(), 0, PyBytes_FromStringAndSize(key.bytes().data(), key.bytes().size()));
-    for (size_t index : c10::irange(others.size())) Py_IncRef(others[index]), PyTuple_SetItem(whole.get(), index + 1, others[index]);
+    for (size_t index : c10::irange(others.size()))
+      Py_IncRef(others[index]), PyTuple_SetItem(whole.get(), index + 1, others[index]);
     PyObject* found = checked(PyDict_GetItemWithError(Py{self}[0].object, whole.get()));
     Py_IncRef(found);  // another thread may evict it while it runs
     if (!found) {
@@ -104,7 +110,8 @@ PyObject* bind(PyObject*, PyObject* const* args, ssize_t count) {
 
 template <class Functor, class... Options>
 void register_kernel(const std::string& name, DispatchKey key, Options... options) {
-  auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Functor>(options...)));
+  auto kernel = c10::KernelFunction::makeFromBoxedKernel(
+      c10::BoxedKernel::makeFromFunctor(std::make_unique<Functor>(options...)));
   new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(  // kept for the life of the process
       find_operator(name).operator_name(), key, std::move(kernel), std::nullopt, nullptr, "foothill"));
 }
@@ -119,8 +126,8 @@ void register_device() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(at::native::_fused_sdp_choice_cpp);
   new c10::RegistrationHandleRAII(dispatcher.registerFallback(
       DispatchKey::PrivateUse1, c10::KernelFunction::makeFromBoxedFunction<fallback_kernel>(), "foothill"));
-  new c10::RegistrationHandleRAII(
-      dispatcher.registerFallback(DispatchKey::AutocastPrivateUse1, c10::KernelFunction::makeFallthrough(), "foothill"));
+  new c10::RegistrationHandleRAII(dispatcher.registerFallback(DispatchKey::AutocastPrivateUse1,
+                                                              c10::KernelFunction::makeFallthrough(), "foothill"));
 }
 
 // Whether an operator that torch builds from others can run whole under CPU labels: it computes a tensor, and
@@ -134,18 +141,22 @@ bool computes_values(const c10::OperatorHandle& op) {
          !op.hasTag(at::Tag::nondeterministic_seeded) && !op.hasTag(at::Tag::inplace_view);
 }
 
-Block* npu_block(Py tensor) { return tensor.tensor().is_privateuseone() ? block_of(tensor.tensor().storage()) : nullptr; }
+Block* npu_block(Py tensor) {
+  return tensor.tensor().is_privateuseone() ? block_of(tensor.tensor().storage()) : nullptr;
+}
 
 template <class Body>
 void define(PyObject* scope, const char* name, Body) {
   static PyMethodDef method{name, [](PyObject*, PyObject* const* args, ssize_t count) {
-    return builtin([&] {
-      IValue result;
-      if constexpr (std::is_void_v<std::invoke_result_t<Body, Arguments>>) Body()({args, count});
-      else result = Body()({args, count});
-      return torch::jit::toPyObject(std::move(result)).pointer;
-    });
-  }};
+                              return builtin([&] {
+                                IValue result;
+                                if constexpr (std::is_void_v<std::invoke_result_t<Body, Arguments>>)
+                                  Body()({args, count});
+                                else
+                                  result = Body()({args, count});
+                                return torch::jit::toPyObject(std::move(result)).pointer;
+                              });
+                            }};
   PyDict_SetItemString(scope, name, PyCFunction_NewEx(&method, nullptr, nullptr));
 }
 
@@ -157,25 +168,34 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   c10::SetCPUAllocator(&cpu_allocator);
   // A child would wait for ever on OpenMP's threads, or on a lock that another thread held.
   auto unlock = [] { heap.mutex.unlock(), plan_cache.mutex.unlock(); };
-  pthread_atfork([] { omp_pause_resource_all(omp_pause_soft), plan_cache.mutex.lock(), heap.mutex.lock(); }, unlock, unlock);
+  pthread_atfork([] { omp_pause_resource_all(omp_pause_soft), plan_cache.mutex.lock(), heap.mutex.lock(); }, unlock,
+                 unlock);
 
-  static PyMethodDef methods[] = {{"load", load}, {"bind_replay", bind<replay>}, {"bind_select", bind<foothill::select>}};
+  static PyMethodDef methods[] = {
+      {"load", load}, {"bind_replay", bind<replay>}, {"bind_select", bind<foothill::select>}};
   for (auto& method : methods) PyDict_SetItemString(scope, method.name, PyCFunction_NewEx(&method, nullptr, nullptr));
 
-  define(scope, "tensor_address", [](Arguments a) { return reinterpret_cast<int64_t>(a[0].tensor().unsafeGetTensorImpl()); });
+  define(scope, "tensor_address",
+         [](Arguments a) { return reinterpret_cast<int64_t>(a[0].tensor().unsafeGetTensorImpl()); });
   define(scope, "scalar_type", [](Arguments a) { return a[0].value(c10::ScalarTypeType::get()); });
   define(scope, "register_device", [](Arguments) { register_device(); });
-  define(scope, "register_backend", [](Arguments a) { register_kernel<BackendKernel>(a[0].text(), DispatchKey::PrivateUse1); });
-  define(scope, "register_autograd", [](Arguments a) { register_kernel<AutogradKernel>(a[0].text(), DispatchKey::AutogradPrivateUse1); });
-  define(scope, "register_autocast", [](Arguments a) { register_kernel<AutocastKernel>(a[0].text(), DispatchKey::AutocastPrivateUse1, a[1].integer()); });
+  define(scope, "register_backend",
+         [](Arguments a) { register_kernel<BackendKernel>(a[0].text(), DispatchKey::PrivateUse1); });
+  define(scope, "register_autograd",
+         [](Arguments a) { register_kernel<AutogradKernel>(a[0].text(), DispatchKey::AutogradPrivateUse1); });
+  define(scope, "register_autocast", [](Arguments a) {
+    register_kernel<AutocastKernel>(a[0].text(), DispatchKey::AutocastPrivateUse1, a[1].integer());
+  });
   define(scope, "computes_values", [](Arguments a) { return computes_values(find_operator(a[0].text())); });
 
   define(scope, "device_count", [](Arguments) { return int64_t(device_count); });
-  define(scope, "set_device_count", [](Arguments a) { device_count = std::clamp<int64_t>(a[0].integer(), 0, kMaxDevices); });
+  define(scope, "set_device_count",
+         [](Arguments a) { device_count = std::clamp<int64_t>(a[0].integer(), 0, kMaxDevices); });
   define(scope, "current_device", [](Arguments) { return int64_t(current_device); });
   define(scope, "set_device", [](Arguments a) { current_device = resolve_index(a[0].device().index()); });
   define(scope, "current_stream", [](Arguments a) { return current_streams[resolve_index(a[0].device().index())]; });
-  define(scope, "set_stream", [](Arguments a) { current_streams[resolve_index(a[0].device().index())] = a[1].integer(); });
+  define(scope, "set_stream",
+         [](Arguments a) { current_streams[resolve_index(a[0].device().index())] = a[1].integer(); });
   define(scope, "observe_streams", [](Arguments a) { observing_streams = a[0].integer(); });
   define(scope, "track", [](Arguments a) { tracking = a[0].integer(); });
   define(scope, "now", [](Arguments) { return now.load(); });
@@ -184,12 +204,14 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "history", [](Arguments a) -> IValue {
     Block* block = npu_block(a[0]);
     if (!block) return {};
-    return c10::ivalue::Tuple::create({block->born, int64_t(block->home), block->written_at, block->read_at, block->writer});
+    return c10::ivalue::Tuple::create(
+        {block->born, int64_t(block->home), block->written_at, block->read_at, block->writer});
   });
   define(scope, "take_called", [](Arguments) {
     std::vector<std::string> names;
     std::lock_guard lock(plan_cache.mutex);
-    for (auto& [schema, op] : operators) if (std::exchange(op.called, false)) names.push_back(op.name);
+    for (auto& [schema, op] : operators)
+      if (std::exchange(op.called, false)) names.push_back(op.name);
     return names;
   });
   define(scope, "default_generator", [](Arguments a) { return hooks.generators.at(a[0].integer()); });
@@ -208,7 +230,8 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     return rows;
   });
   define(scope, "reset_pinned_stats", [](Arguments a) {
-    visit_stats(kPinnedPool, [peak = a[0].integer()](auto&, auto& stat) { peak ? stat.reset_peak() : stat.reset_accumulated(); });
+    visit_stats(kPinnedPool,
+                [peak = a[0].integer()](auto&, auto& stat) { peak ? stat.reset_peak() : stat.reset_accumulated(); });
   });
   define(scope, "blocks", [](Arguments) {
     c10::List<c10::List<int64_t>> rows;
@@ -221,7 +244,8 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   });
 
   define(scope, "offer", [](Arguments a) { offered_program = program_of(a[0]); });
-  define(scope, "plan_count", [](Arguments) { return int64_t((std::lock_guard(plan_cache.mutex), plan_cache.plans.size())); });
+  define(scope, "plan_count",
+         [](Arguments) { return int64_t((std::lock_guard(plan_cache.mutex), plan_cache.plans.size())); });
   define(scope, "forget_plans", [](Arguments) {
     decltype(plan_cache.plans) forgotten;
     std::lock_guard lock(plan_cache.mutex);
@@ -247,12 +271,14 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     return make_tensor(storage, caffe2::TypeMeta::Make<uint8_t>(), int64_t(storage.nbytes()), 1, 0);
   });
   define(scope, "profiling", [](Arguments) { return at::hasCallbacks(); });
-  define(scope, "writes", [](Arguments a) { return npu_block(a[0]) ? IValue(npu_block(a[0])->writes.load()) : IValue(); });
+  define(scope, "writes",
+         [](Arguments a) { return npu_block(a[0]) ? IValue(npu_block(a[0])->writes.load()) : IValue(); });
   define(scope, "mark_written", [](Arguments a) { mark_written(a[0].tensor().storage()); });
   define(scope, "record", [](Arguments a) -> IValue {
     Block* block = npu_block(a[0]);
     if (!block || !block->item_bytes) return {};
-    return c10::ivalue::Tuple::create({block->format, block->tiled, block->item_bytes, c10::IntArrayRef(block->base_sizes).vec(),
+    return c10::ivalue::Tuple::create({block->format, block->tiled, block->item_bytes,
+                                       c10::IntArrayRef(block->base_sizes).vec(),
                                        c10::IntArrayRef(block->base_strides).vec()});
   });
   define(scope, "set_record", [](Arguments a) {

@@ -21,7 +21,8 @@ class Use {
       : name_(name), device_(device.index()), manner_(manner) {
     bool starts_copy = false;
     for (const Tensor* tensor : tensors) {
-      if (manner.copies && tensor->is_cpu()) (manner.non_blocking && is_pinned(*tensor) ? starts_copy : manner_.waits) = true;
+      if (manner.copies && tensor->is_cpu())
+        (manner.non_blocking && is_pinned(*tensor) ? starts_copy : manner_.waits) = true;
     }
     in_python_ = starts_copy || current_streams[device_] || tracking >= (manner_.waits ? kTrackWaits : kTrackAll);
     for (size_t index : c10::irange(tensors.size())) {
@@ -45,7 +46,9 @@ class Use {
   }
 
  private:
-  static bool is_pinned(const Tensor& tensor) { return tensor.is_cpu() && tensor.has_storage() && hooks.isPinnedPtr(tensor.storage().data()); }
+  static bool is_pinned(const Tensor& tensor) {
+    return tensor.is_cpu() && tensor.has_storage() && hooks.isPinnedPtr(tensor.storage().data());
+  }
   static Block* block_on_device(const Tensor& tensor) {
     return tensor.is_privateuseone() && tensor.has_storage() ? block_of(tensor.storage()) : nullptr;
   }
@@ -53,7 +56,8 @@ class Use {
   void add_result(const IValue& result) {
     if (result.isTensorList()) {
       for (const IValue& item : result.toListRef()) add_result(item);
-    } else if (Block* block = result.isTensor() ? block_on_device(result.toTensor()) : nullptr; block && block->born >= began_) {
+    } else if (Block* block = result.isTensor() ? block_on_device(result.toTensor()) : nullptr;
+               block && block->born >= began_) {
       in_python_ ? made_.push_back(result.toTensor()) : stamp(result.toTensor(), true);
     }
   }

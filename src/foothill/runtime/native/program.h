@@ -7,7 +7,9 @@
 
 #include "relabel.h"
 
-namespace at { int get_num_threads(); }  // ATen/Parallel.h is slow to compile
+namespace at {
+int get_num_threads();
+}  // namespace at
 
 namespace foothill {
 
@@ -58,7 +60,8 @@ struct Values {
     for (size_t index = 0; schema && index < constants.size(); ++index) {
       const c10::Argument& argument = schema->at(index);
       Py value = py[0][index];
-      bool takes_tensor = c10::TensorType::get()->isSubtypeOf(*argument.type()) && argument.type()->kind() != c10::AnyType::Kind;
+      bool takes_tensor =
+          c10::TensorType::get()->isSubtypeOf(*argument.type()) && argument.type()->kind() != c10::AnyType::Kind;
       if (takes_tensor && !value.is_none() && !value.is_tensor()) {
         constants[index] = at::native::wrapped_scalar_tensor(value.value(c10::NumberType::get()).toScalar());
       } else {
@@ -84,7 +87,8 @@ struct Step {
   std::vector<Step> steps;
   int64_t source = 0, source_offset = 0, key = 0, target = 0;
 
-  explicit Step(Py py) : kind(Kind(py[0].integer())), name(py[1].text()), written(py[2].integers()), released(py[3].integers()) {
+  explicit Step(Py py)
+      : kind(Kind(py[0].integer())), name(py[1].text()), written(py[2].integers()), released(py[3].integers()) {
     if (kind == kKernel) {
       entry = reinterpret_cast<decltype(entry)>(py[4].integer());
       words = py[5].integers(), address_words = py[6].integers(), address_slots = py[7].integers();
@@ -95,13 +99,16 @@ struct Step {
       results = py[5].map([](Py view) { return view.is_none() ? std::nullopt : std::optional(View(view)); });
     } else {
       steps = py[4].map([](Py step) { return Step(step); });
-      if (kind == kDerive) source = py[5].integer(), source_offset = py[6].integer(), key = py[7].integer(), target = py[8].integer();
+      if (kind == kDerive)
+        source = py[5].integer(), source_offset = py[6].integer(), key = py[7].integer(), target = py[8].integer();
     }
   }
 };
 
 void* thread_scratch(size_t bytes) {
-  struct alignas(64) Line { char bytes[64]; };
+  struct alignas(64) Line {
+    char bytes[64];
+  };
   thread_local std::vector<Line> scratch;
   if (bytes > scratch.size() * sizeof(Line)) scratch.resize(bytes / sizeof(Line) + 1);
   return scratch.data();
@@ -136,7 +143,7 @@ using Tensors = c10::SmallVector<const Tensor*, 8>;
 struct Program {
   struct Slot {
     enum Kind { kGiven, kArena, kOutput, kLater } kind;  // an input or a constant; ...; a result or a derived slot
-    int64_t begin, end;                                  // the bytes that it covers, from a tensor's or the arena's start
+    int64_t begin, end;  // the bytes that it covers, from a tensor's or the arena's start
     bool written;
     Device device;
     Tensor constant;
@@ -150,8 +157,8 @@ struct Program {
 
   explicit Program(Py py) : device(py[0].device()), arena_bytes(py[1].integer()) {
     slots = py[2].map([](Py slot) {
-      return Slot{Slot::Kind(slot[0].integer()), slot[1].integer(), slot[2].integer(), slot[3].integer() != 0, slot[4].device(),
-                  slot[5].is_none() ? Tensor() : slot[5].tensor()};
+      return Slot{Slot::Kind(slot[0].integer()), slot[1].integer(), slot[2].integer(),
+                  slot[3].integer() != 0,        slot[4].device(),  slot[5].is_none() ? Tensor() : slot[5].tensor()};
     });
     inputs = py[3].map([](Py view) { return View(view); });
     steps = py[4].map([](Py step) { return Step(step); });
@@ -159,7 +166,8 @@ struct Program {
   }
 
   void check(const Tensors& given) const {
-    TORCH_CHECK_TYPE(given.size() == inputs.size(), "the tape takes ", inputs.size(), " tensors, but got ", given.size());
+    TORCH_CHECK_TYPE(given.size() == inputs.size(), "the tape takes ", inputs.size(), " tensors, but got ",
+                     given.size());
     for (size_t index : c10::irange(given.size())) {
       const Tensor& tensor = *given[index];
       const View& view = inputs[index];
@@ -167,9 +175,9 @@ struct Program {
                       !tensor.key_set().has_any(c10::python_ks),
                   "input ", index, " of the tape must be a plain npu or CPU tensor, not ", tensor.key_set());
       TORCH_CHECK(view.has_type_of(tensor) && view.has_layout_of(tensor), "input ", index, " of the tape must be ",
-                  view.dtype, " of shape ", c10::IntArrayRef(view.sizes), " and strides ", c10::IntArrayRef(view.strides),
-                  " with no conjugate or negative bit, but is ", tensor.dtype(), " of shape ", tensor.sizes(),
-                  " and strides ", tensor.strides());
+                  view.dtype, " of shape ", c10::IntArrayRef(view.sizes), " and strides ",
+                  c10::IntArrayRef(view.strides), " with no conjugate or negative bit, but is ", tensor.dtype(),
+                  " of shape ", tensor.sizes(), " and strides ", tensor.strides());
     }
   }
 
@@ -182,7 +190,8 @@ struct Program {
     for (size_t one : c10::irange(given.size())) {
       for (size_t other = 0; slots[one].written && other < given.size(); ++other) {
         if (one != other && start(one) + slots[one].begin < start(other) + slots[other].end &&
-            start(other) + slots[other].begin < start(one) + slots[one].end) return true;
+            start(other) + slots[other].begin < start(one) + slots[one].end)
+          return true;
       }
     }
     return false;
@@ -228,7 +237,9 @@ class Run {
     c10::Storage owned;
   };
 
-  static int64_t offset_in_storage(const Live& live) { return live.data - static_cast<const char*>(live.storage->data()); }
+  static int64_t offset_in_storage(const Live& live) {
+    return live.data - static_cast<const char*>(live.storage->data());
+  }
 
   void own(size_t slot, c10::Storage storage, int64_t byte_offset) {
     live_[slot] = {static_cast<char*>(storage.mutable_data()) + byte_offset, &live_[slot].owned, std::move(storage)};
@@ -239,9 +250,10 @@ class Run {
     const c10::Storage& storage = tensor.storage();
     auto* data = static_cast<char*>(slot.written ? storage.mutable_data() : const_cast<void*>(storage.data()));
     int64_t offset = tensor.storage_offset() * tensor.itemsize();
-    TORCH_CHECK(slot.begin == slot.end || (data && offset + slot.begin >= 0 && offset + slot.end <= int64_t(storage.nbytes())),
-                "tensor ", index, " of the tape needs ", offset + slot.end, " bytes, but its storage has ",
-                data ? storage.nbytes() : 0, ": it was freed or resized");
+    TORCH_CHECK(
+        slot.begin == slot.end || (data && offset + slot.begin >= 0 && offset + slot.end <= int64_t(storage.nbytes())),
+        "tensor ", index, " of the tape needs ", offset + slot.end, " bytes, but its storage has ",
+        data ? storage.nbytes() : 0, ": it was freed or resized");
     live_[index] = {data + offset, &storage};
   }
 
@@ -309,7 +321,8 @@ class Run {
       if (value.isTensor()) keep(value);
       if (value.isTensorList()) std::ranges::for_each(value.toListRef(), keep);
     }
-    TORCH_CHECK(count == step.results.size(), step.name, " returned ", count, " tensors, but the tape expects ", step.results.size());
+    TORCH_CHECK(count == step.results.size(), step.name, " returned ", count, " tensors, but the tape expects ",
+                step.results.size());
   }
 
   void keep_result(const Step& step, const View& view, const Tensor& result) {
@@ -329,7 +342,8 @@ class Run {
     }
     Tensor place = tensor(view, result.device()), source = result;
     for (size_t axis : c10::irange(view.sizes.size())) {
-      if (view.strides[axis] == 0 && view.sizes[axis] > 1) place = place.slice(axis, 0, 1), source = source.slice(axis, 0, 1);
+      if (view.strides[axis] == 0 && view.sizes[axis] > 1)
+        place = place.slice(axis, 0, 1), source = source.slice(axis, 0, 1);
     }
     place.copy_(source);
   }

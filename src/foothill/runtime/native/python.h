@@ -39,15 +39,21 @@ PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
 }
 
 namespace pybind11 {
-struct handle { PyObject* pointer; };
-struct object : handle { ~object() {} };  // the destructor gives it pybind11's calling convention
-}
+struct handle {
+  PyObject* pointer;
+};
+struct object : handle {
+  ~object() {}
+};  // the destructor gives it pybind11's calling convention
+}  // namespace pybind11
 PyObject* THPVariable_Wrap(const at::TensorBase&);
-namespace torch { void translate_exception_to_python(const std::exception_ptr&); }
+namespace torch {
+void translate_exception_to_python(const std::exception_ptr&);
+}
 namespace torch::jit {
 pybind11::object toPyObject(c10::IValue);
 c10::IValue toIValue(pybind11::handle, const c10::TypePtr&, std::optional<int32_t> length);
-}
+}  // namespace torch::jit
 
 namespace foothill {
 
@@ -98,7 +104,9 @@ struct Py {
     for (size_t index : c10::irange(size())) items.push_back(convert((*this)[index]));
     return items;
   }
-  std::vector<int64_t> integers() const { return map([](Py item) { return item.integer(); }); }
+  std::vector<int64_t> integers() const {
+    return map([](Py item) { return item.integer(); });
+  }
 };
 
 // Runs the body of a builtin function, and turns what it throws into the Python exception that torch would raise.

@@ -141,8 +141,9 @@ class Relabelling {
   Tensor alias(const Tensor& npu, bool written) {
     const c10::Storage& storage = npu.storage();
     size_t needed = at::detail::computeStorageNbytes(npu.sizes(), npu.strides(), npu.itemsize(), npu.storage_offset());
-    TORCH_CHECK(needed <= storage.nbytes() && (storage.data() || !needed || npu._is_zerotensor()), "a tensor of shape ", npu.sizes(),
-                " needs ", needed, " bytes, but its storage has ", storage.nbytes(), ": it was freed or resized");
+    TORCH_CHECK(needed <= storage.nbytes() && (storage.data() || !needed || npu._is_zerotensor()), "a tensor of shape ",
+                npu.sizes(), " needs ", needed, " bytes, but its storage has ", storage.nbytes(),
+                ": it was freed or resized");
     Pair pair{npu, {}, {}, written};
     for (size_t index = 0; shared_ && index < pairs_.size(); ++index) {
       if (pairs_[index].npu.storage().is_alias_of(storage)) pair.host_storage = pairs_[index].host_storage;
