@@ -1,0 +1,1 @@
+"""A differential fuzzer of whole programs: `python -m fuzz --help`."""
