@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint docs
+.PHONY: demo test test-triton fuzz bench lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/foothill demo
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-triton: $(VENV)/.installed-test $(VENV)/.installed-triton
+	$(BIN)/python tests/under_triton.py -q tests/graph/test_random_graphs.py $(ARGS)
+
+fuzz: $(VENV)/.installed
+	$(BIN)/python -m fuzz $(ARGS)
 
 bench: $(VENV)/.installed-examples
 	$(BIN)/python -m benchmarks $(ARGS)

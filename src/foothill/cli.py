@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from foothill import activation
 from foothill.card import chips, report, rules
+from foothill.runtime import paths
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser(
         "demo", help="run a diffusion transformer block on the device, check it and time it beside the CPU"
     ).set_defaults(run=_demo)
+    cache = commands.add_parser("cache", help="show what the cache of built code holds")
+    cache.add_argument("--clear", action="store_true", help="empty it; all of it is built again when it is needed")
+    cache.set_defaults(run=_cache)
     _describe_run(commands.add_parser("run", help="run a program on the device, and report what a card would refuse"))
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)
@@ -88,6 +93,18 @@ def _demo(arguments: argparse.Namespace) -> int:
     return 0 if demo.run() else 1
 
 
+def _cache(arguments: argparse.Namespace) -> int:
+    try:
+        for folder in map(paths.cache_dir, paths.FOLDERS):
+            if arguments.clear:
+                shutil.rmtree(folder)
+            sizes = [entry.stat().st_size for entry in folder.glob("*")]
+            print(f"{len(sizes):>6} files {sum(sizes) / 2**20:>8.1f} MiB  {folder}")
+    except OSError as error:
+        raise SystemExit(f"foothill: {error}") from None
+    return 0
+
+
 def _info(arguments: argparse.Namespace) -> int:
     try:
         for label, value in _facts():
@@ -106,9 +123,8 @@ def _facts() -> Iterator[tuple[str, str]]:
 
     from foothill.device import core
     from foothill.kernel.llvm.processor import host
-    from foothill.runtime.paths import cache_dir
 
-    chip, processor, cache = chips.current(), host(), cache_dir("kernels").parent
+    chip, processor, cache = chips.current(), host(), paths.cache_dir("kernels").parent
     yield "torch", torch.__version__
     yield "chip", f"{chip.key}: {chip.name}, {chip.memory >> 30} GiB"
     yield "processor", f"{processor.cpu}, {processor.name}, {torch.get_num_threads()} threads"

@@ -43,6 +43,8 @@ def activate(module: types.ModuleType) -> None:
 
 def _register(module: types.ModuleType) -> None:
     count = len(_visible_ids())
+    if (backing := os.environ.get("FOOTHILL_BACKING") or "cpu") != "cpu":
+        raise ValueError(f"FOOTHILL_BACKING is {backing!r}, but foothill has no backing other than the CPU yet")
     other = torch._C._get_privateuse1_backend_name()
     if other != "privateuseone":
         torch.npu = module  # type: ignore[attr-defined]

@@ -279,6 +279,11 @@ def written_buffers(block: list[Node]) -> set[Buffer]:
     return {node.window.buffer for node in walk(block) if isinstance(node, Write)}
 
 
+def locals_of(function: Function) -> list[Local]:
+    accesses = (node for node in walk(function.body) if isinstance(node, Read | Write))
+    return list({node.window.buffer: None for node in accesses if isinstance(node.window.buffer, Local)})
+
+
 def task_loop(function: Function) -> Loop | None:
     """The parallel loop that makes up the whole kernel. Without one, the kernel is a single task."""
     only = function.body[0] if len(function.body) == 1 else None

@@ -5,6 +5,8 @@ import stat
 import tempfile
 from pathlib import Path
 
+FOLDERS = ("glue", "kernels", "graphs")
+
 
 def cache_dir(name: str) -> Path:
     """The folder `name` in this user's cache, made if it is missing. Code is loaded from it, so it is private."""

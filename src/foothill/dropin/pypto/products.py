@@ -6,7 +6,7 @@ from typing import Any
 
 from foothill.kernel import ir
 from foothill.kernel.affine import Prover
-from foothill.kernel.llvm.layouts import as_window
+from foothill.kernel.lowering.layouts import as_window
 from foothill.kernel.partition.common import product_of
 from foothill.ops.tiling import coalesce
 from foothill.runtime.tape import Slot, SlotKind, TapeBuilder, View

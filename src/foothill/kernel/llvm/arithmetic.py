@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from foothill.kernel.llvm import elementary
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant, type_name
+from foothill.kernel.lowering import elementary
 from foothill.kernel.pointwise import HALF_TYPES
 
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}

@@ -13,10 +13,10 @@ from foothill.kernel.bounds import Bounds
 from foothill.kernel.llvm import jit, schedule
 from foothill.kernel.llvm.dot import Routine, routines
 from foothill.kernel.llvm.emit import emit_module, scratch_locals
-from foothill.kernel.llvm.materialize import materialize
-from foothill.kernel.llvm.merge import merge_sweeps
 from foothill.kernel.llvm.prepare import prepare_dots
 from foothill.kernel.llvm.processor import CACHE_LINE, Processor, host
+from foothill.kernel.lowering.materialize import materialize
+from foothill.kernel.lowering.merge import merge_sweeps
 from foothill.kernel.pipeline import debug_stages, run_passes
 from foothill.kernel.printer import show
 from foothill.kernel.rewrite import Pass, remove_unused

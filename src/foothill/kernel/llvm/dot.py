@@ -5,8 +5,8 @@ from typing import Any
 from foothill.kernel import ir
 from foothill.kernel.llvm import multiply, pack, products
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator
-from foothill.kernel.llvm.layouts import dense_axis, is_dense, window_of
 from foothill.kernel.llvm.processor import Processor
+from foothill.kernel.lowering.layouts import dense_axis, is_dense, window_of
 
 Routine = multiply.Multiply | pack.Pack
 

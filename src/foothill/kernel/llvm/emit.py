@@ -6,23 +6,18 @@ from foothill.kernel import ir
 from foothill.kernel.llvm.assembly import Assembly, Reg, constant, type_name
 from foothill.kernel.llvm.dot import emit_dot, emit_pack
 from foothill.kernel.llvm.evaluate import Evaluator
-from foothill.kernel.llvm.layouts import transposing_source
-from foothill.kernel.llvm.merge import is_scalar_read
 from foothill.kernel.llvm.processor import Processor
-from foothill.kernel.llvm.sweep import emit_sweep, stores_of
+from foothill.kernel.llvm.sweep import emit_sweep
 from foothill.kernel.llvm.transpose import emit_transposing_copy
+from foothill.kernel.lowering.layouts import transposing_source
+from foothill.kernel.lowering.merge import is_scalar_read, stores_of
 
 ENTRY = "kernel"
 
 
-def locals_of(function: ir.Function) -> list[ir.Local]:
-    accesses = (node for node in ir.walk(function.body) if isinstance(node, ir.Read | ir.Write))
-    return list({node.window.buffer: None for node in accesses if isinstance(node.window.buffer, ir.Local)})
-
-
 def scratch_locals(function: ir.Function) -> list[ir.Local]:
     """Those that live in scratch memory. Their offsets follow the parameters in the kernel's words."""
-    return [buffer for buffer in locals_of(function) if buffer.size != 1]
+    return [buffer for buffer in ir.locals_of(function) if buffer.size != 1]
 
 
 def emit_module(function: ir.Function, processor: Processor, streamed: frozenset[ir.Buffer] = frozenset()) -> str:
@@ -36,7 +31,7 @@ def emit_module(function: ir.Function, processor: Processor, streamed: frozenset
             code.addresses[node] = asm.advance("%scratch", asm.value(f"load i64, ptr {word}", torch.int64), torch.uint8)
         else:
             code.addresses[node] = asm.named(f"load ptr, ptr {word}")
-    code.addresses |= {buffer: asm.stack("i64") for buffer in locals_of(function) if buffer.size == 1}
+    code.addresses |= {buffer: asm.stack("i64") for buffer in ir.locals_of(function) if buffer.size == 1}
     tasks = ir.task_loop(function)
     with code.loop(Reg("%begin", torch.int64), Reg("%end", torch.int64)) as task:
         for index in reversed(tasks.indices[1:]) if tasks else ():

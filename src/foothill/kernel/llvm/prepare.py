@@ -17,9 +17,9 @@ import torch
 
 from foothill.kernel import ir, tracing
 from foothill.kernel.llvm import products
-from foothill.kernel.llvm.layouts import is_dense, is_transposed, window_of
 from foothill.kernel.llvm.multiply import reads_in_place
 from foothill.kernel.llvm.processor import Processor
+from foothill.kernel.lowering.layouts import is_dense, is_transposed, window_of
 from foothill.kernel.memory import local
 from foothill.kernel.panels import Panels
 from foothill.kernel.rewrite import Rewriter

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import torch
 
 from foothill.kernel import ir
-from foothill.kernel.llvm.layouts import transposing_source
-from foothill.kernel.llvm.materialize import own_cost
-from foothill.kernel.llvm.sweep import computed_tiles, stores_of
+from foothill.kernel.llvm.sweep import computed_tiles
+from foothill.kernel.lowering.layouts import transposing_source
+from foothill.kernel.lowering.materialize import own_cost
+from foothill.kernel.lowering.merge import stores_of
 from foothill.runtime.tape import View
 
 # Work is counted in operations on one element, of which a core does some 50 in a nanosecond.

@@ -11,18 +11,14 @@ from foothill.kernel.llvm.access import Position, Ramp
 from foothill.kernel.llvm.arithmetic import compute
 from foothill.kernel.llvm.assembly import Cell, Reg, constant
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator, Point
-from foothill.kernel.llvm.layouts import lane_axis
-from foothill.kernel.llvm.materialize import own_cost
-from foothill.kernel.llvm.merge import inlined
+from foothill.kernel.lowering.layouts import lane_axis
+from foothill.kernel.lowering.materialize import own_cost
+from foothill.kernel.lowering.merge import inlined
 from foothill.kernel.pointwise import identity
 
 Stores = Sequence[ir.Store | ir.Scatter]
 WORTH_ALIGNING = 400  # elements of a row
 _MOVING = Reg("poison", torch.int64)  # stands for the counter of a loop that has not begun
-
-
-def stores_of(sweep: ir.Sweep) -> Stores:
-    return [node for node in sweep.body if isinstance(node, ir.Write)]
 
 
 def computed_tiles(stores: Stores) -> set[ir.Value]:

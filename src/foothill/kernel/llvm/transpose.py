@@ -6,7 +6,7 @@ from foothill.kernel import ir
 from foothill.kernel.llvm.access import read, write
 from foothill.kernel.llvm.assembly import Assembly, Reg
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator
-from foothill.kernel.llvm.layouts import dense_axis
+from foothill.kernel.lowering.layouts import dense_axis
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from foothill.kernel import ir
-from foothill.kernel.llvm.layouts import as_window
+from foothill.kernel.lowering.layouts import as_window
 from foothill.kernel.partition.common import ProgramRewriter, new_home, placed_inputs, product_of, tidied
 from foothill.kernel.partition.plan import LARGEST_TILE, Plan
 from foothill.kernel.pointwise import OPERATIONS

@@ -3,7 +3,7 @@
 import torch
 
 from foothill.kernel import ir
-from foothill.kernel.llvm import elementary
+from foothill.kernel.lowering import elementary
 from foothill.kernel.triton.source import Source, Term, type_name
 
 _EXPRESSIONS = {

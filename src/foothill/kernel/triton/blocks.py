@@ -4,8 +4,8 @@ import math
 
 from foothill.kernel import ir
 from foothill.kernel.bounds import Bounds
-from foothill.kernel.llvm.layouts import lane_axis, transposing_source
-from foothill.kernel.llvm.merge import swept_shape
+from foothill.kernel.lowering.layouts import lane_axis, transposing_source
+from foothill.kernel.lowering.merge import swept_shape
 
 BLOCK_ELEMENTS = 4096
 DOT_SIDES = (16, 64)  # the least that Triton takes, and the most that fits the registers well

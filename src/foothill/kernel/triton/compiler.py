@@ -13,9 +13,8 @@ import torch
 
 from foothill.kernel import ir
 from foothill.kernel.bounds import Bounds
-from foothill.kernel.llvm.emit import locals_of
-from foothill.kernel.llvm.materialize import materialize
-from foothill.kernel.llvm.merge import merge_sweeps
+from foothill.kernel.lowering.materialize import materialize
+from foothill.kernel.lowering.merge import merge_sweeps
 from foothill.kernel.pipeline import debug_stages, run_passes
 from foothill.kernel.rewrite import remove_unused
 from foothill.kernel.triton.blocks import block_shapes
@@ -43,7 +42,7 @@ _library.define("launch_triton(str digest, int programs, Tensor[] read, Tensor(a
 class TritonKernel:
     def __init__(self, function: ir.Function) -> None:
         self._function = run_passes(function, (remove_unused, materialize, merge_sweeps))
-        self._locals = locals_of(self._function)
+        self._locals = ir.locals_of(self._function)
         self._written = ir.written_buffers(self._function.body)
         self._digests: dict[tuple[tuple[int, ...], ...], str] = {}
 

@@ -12,10 +12,8 @@ from typing import NamedTuple
 import torch
 
 from foothill.kernel import ir
-from foothill.kernel.llvm.emit import locals_of
-from foothill.kernel.llvm.layouts import window_of
-from foothill.kernel.llvm.merge import is_scalar_read, swept_shape
-from foothill.kernel.llvm.sweep import stores_of
+from foothill.kernel.lowering.layouts import window_of
+from foothill.kernel.lowering.merge import is_scalar_read, stores_of, swept_shape
 from foothill.kernel.pointwise import identity
 from foothill.kernel.triton.arithmetic import compute, fold
 from foothill.kernel.triton.blocks import Shapes
@@ -66,7 +64,7 @@ class _Emitter:
                 self.pointers[node] = self._parameter()
             else:
                 self.known[node, ()] = compute(self.source, "bitcast", node.dtype, self._integer_parameter())
-        for buffer in locals_of(function):
+        for buffer in ir.locals_of(function):
             start = f"{self._parameter()} + {program} * {self._integer_parameter()}"
             self.pointers[buffer] = self.source.let(start, buffer.dtype).name
         programs = self.source.let("tl.num_programs(0).to(tl.int64)", torch.int64)

@@ -13,7 +13,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from foothill.kernel import ir, tracing
-from foothill.kernel.llvm.layouts import as_window, is_transposed, keeps_positions, lane_axis
+from foothill.kernel.lowering.layouts import as_window, is_transposed, keeps_positions, lane_axis
 from foothill.kernel.memory import local
 from foothill.kernel.pointwise import OPERATIONS
 from foothill.kernel.rewrite import Rewriter

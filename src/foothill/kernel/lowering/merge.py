@@ -9,7 +9,7 @@ import dataclasses
 from typing import NamedTuple
 
 from foothill.kernel import ir
-from foothill.kernel.llvm.layouts import keeps_positions, transposing_source
+from foothill.kernel.lowering.layouts import keeps_positions, transposing_source
 
 MOST_STORES = 12  # more streams than this run out of registers
 
@@ -22,6 +22,10 @@ class _Access(NamedTuple):
 
 def merge_sweeps(function: ir.Function) -> ir.Function:
     return dataclasses.replace(function, body=_merge(function.body))
+
+
+def stores_of(sweep: ir.Sweep) -> list[ir.Store | ir.Scatter]:
+    return [node for node in sweep.body if isinstance(node, ir.Write)]
 
 
 def swept_shape(store: ir.Store | ir.Scatter) -> tuple[ir.Dim, ...]:
@@ -63,7 +67,7 @@ def is_scalar_read(node: ir.Node) -> bool:
 
 
 def _can_join(sweep: ir.Sweep, store: ir.Store | ir.Scatter) -> bool:
-    stores = [node for node in sweep.body if isinstance(node, ir.Write)]
+    stores = stores_of(sweep)
     if swept_shape(store) != sweep.shape or len(stores) >= MOST_STORES:
         return False
     scalars = [node for node in sweep.body if is_scalar_read(node)]
