@@ -26,7 +26,7 @@ def test_a_damaged_entry_is_built_again(folder, damage):
 
 def test_the_command_shows_and_clears_only_the_cache(folder, capsys):
     cached("kernels", "key", lambda: bytes(2**20))
-    (folder.parent / "notes.txt").write_text("mine")
+    (folder / "notes.txt").write_text("mine")
     cli.main(["cache"])
     assert f"1 files      1.0 MiB  {folder}" in capsys.readouterr().out
     cli.main(["cache", "--clear"])

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -96,9 +95,9 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _cache(arguments: argparse.Namespace) -> int:
     try:
         for folder in map(paths.cache_dir, paths.FOLDERS):
-            if arguments.clear:
-                shutil.rmtree(folder)
-            sizes = [entry.stat().st_size for entry in folder.glob("*")]
+            for entry in paths.entries(folder) if arguments.clear else ():
+                entry.unlink(missing_ok=True)
+            sizes = [entry.stat().st_size for entry in paths.entries(folder)]
             print(f"{len(sizes):>6} files {sum(sizes) / 2**20:>8.1f} MiB  {folder}")
     except OSError as error:
         raise SystemExit(f"foothill: {error}") from None

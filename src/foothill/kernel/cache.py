@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from foothill.runtime.paths import cache_dir
+from foothill.runtime.paths import cache_dir, entries
 
 BYTES_KEPT = 256 << 20  # for each folder
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -47,9 +46,9 @@ def _store(path: Path, content: bytes) -> None:
 @functools.cache
 def _trim(folder: Path) -> None:
     """Once a process, drop the entries that were used longest ago."""
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
+    found = [(path.stat(), path) for path in entries(folder)]
     total = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_atime):
+    for status, path in sorted(found, key=lambda entry: -entry[0].st_atime):
         total += status.st_size
         if total > BYTES_KEPT:
-            os.unlink(path)
+            path.unlink()

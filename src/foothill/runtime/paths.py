@@ -1,6 +1,7 @@
 """Where foothill keeps what it builds."""
 
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
@@ -15,6 +16,11 @@ def cache_dir(name: str) -> Path:
     base = os.environ.get("XDG_CACHE_HOME", "")
     home = Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"))
     return _first_usable((home / "foothill", Path(tempfile.gettempdir(), f"foothill-{os.getuid()}")), name)
+
+
+def entries(folder: Path) -> list[Path]:
+    """The files that foothill put in a cache folder, which are named by digests. Any other file is its user's."""
+    return [path for path in folder.iterdir() if re.match("[0-9a-f]{24}", path.name) and path.is_file()]
 
 
 def _first_usable(roots: tuple[Path, ...], name: str) -> Path:
