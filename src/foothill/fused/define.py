@@ -54,12 +54,13 @@ def fused_op(
     differentiable: bool = False,
     depends: Depends = "shapes",
     takes_cpu: bool = False,
-    autograd: Callable[..., Any] | None = None,
+    autograd: Callable[..., Any] | Literal["steps"] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Define `torch.ops.<namespace>.<name>` by a function over tensors, whose annotations give the schema.
 
     The function is returned as it is, for other compositions to call. `name` defaults to the function's.
-    `autograd` serves the calls that need a gradient, where the composition's own will not do.
+    A call that needs a gradient saves its inputs and computes again from them. `autograd` serves such calls instead:
+    a function, or "steps" for torch to differentiate the composition as it runs.
     """
 
     def define(function: _Function) -> _Function:
@@ -163,16 +164,16 @@ def _cannot_trace(name: str, *args: Any, **kwargs: Any) -> Any:
     raise RuntimeError(f"the gradient of {name} depends on values, so call it outside the compiled function")
 
 
-def _run_under_autograd(operator: Operator, custom: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def _run_under_autograd(operator: Operator, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not needs_gradient(args, kwargs):
         with torch._C._AutoDispatchBelowAutograd():
             return operator.overload(*args, **kwargs)
-    if custom is not None:
+    if callable(custom):
         return custom(*args, **kwargs)
     if operator.depends == "values" and not all(has_values(t) for _, t in _named_tensors(operator, args, kwargs)):
         refusal = functools.partial(_cannot_trace, operator.overload.name())
         return run_with_gradient(operator.overload, refusal, args, kwargs)
-    if operator.depends == "shapes":
+    if operator.depends == "shapes" and custom is None:
         return run_with_gradient(operator.overload, operator.composition, args, kwargs)
     with interception.internal(interception.HiddenFrom.RULES):
         return _run_stepwise(operator, *args, **kwargs)

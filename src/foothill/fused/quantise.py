@@ -297,7 +297,7 @@ def npu_add_rms_norm_dynamic_quant(
     return y1, y2, total, scale1, scale2
 
 
-@fused_op(differentiable=True)
+@fused_op(differentiable=True, autograd="steps")  # a cast need save nothing
 def npu_dtype_cast(self: Tensor, dtype: DtypeCode, input_dtype: DtypeCode | None = None) -> Tensor:
     """A conversion that also knows float4, which it holds two to a uint8."""
     source = dtype_of("input_dtype", input_dtype, self.dtype)
@@ -308,7 +308,7 @@ def npu_dtype_cast(self: Tensor, dtype: DtypeCode, input_dtype: DtypeCode | None
     return narrow(values.float(), target) if target == FLOAT4 else values.to(target, copy=True)
 
 
-@fused_op(differentiable=True)
+@fused_op(differentiable=True, autograd="steps")
 def _npu_dtype_cast(self: Tensor, dtype: torch.dtype) -> Tensor:
     """A conversion."""
     return self.to(dtype, copy=True)

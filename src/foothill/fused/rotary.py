@@ -31,7 +31,10 @@ def npu_rotary_mul(
 ) -> Tensor:
     """x·r1 + rotate(x)·r2, where r1 holds the cosines and r2 the sines."""
     check_tensor("self", self, FLOATS, (3, 4))
-    check_choice("rotary_mode", rotary_mode, ("half", "interleave"))
+    require(
+        rotary_mode in ("half", "interleave"),
+        f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {rotary_mode}",
+    )
     for name, table in (("r1", r1), ("r2", r2)):
         check_tensor(name, table, FLOATS, [self.ndim])
         check_broadcast(name, table, self.shape)
