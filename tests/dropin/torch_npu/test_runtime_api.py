@@ -219,6 +219,7 @@ def test_random_state_is_saved_and_restored():
     assert torch.equal(first, torch.rand(8, device="npu"))
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dynamic", [True, False])
 def test_grad_scaler_skips_an_overflow_only_when_dynamic(dynamic):
     weight = torch.nn.Parameter(torch.ones(2, 2, device="npu"))

@@ -56,6 +56,7 @@ def spoiled(count):
         ("assertNotEqual", (ONES, spoiled(1)), (ONES, ONES + 1e-6)),
         ("assertNotEqual", ("a", "b"), (3, 3)),
         ("assertAlmostEqual", (1.0, 1.001, 2), (1.0, 1.001, 4)),
+        ("assertTensorsSlowEqual", (ONES, ONES + 0.05, 0.1), (ONES, ONES.half(), 0.1)),
         ("assertObjectIn", (ONES, [NAN, ONES]), (ONES, [ONES.clone()])),
         ("assertWarns", (lambda: warnings.warn("w", stacklevel=1),), (tuple,)),
         ("assertNotWarn", (tuple,), (lambda: warnings.warn("w", stacklevel=1),)),

@@ -97,6 +97,11 @@ class TestCase(expecttest.TestCase):
     ) -> None:
         self.assertEqual(x, y, 10**-places if places else delta, msg, allow_inf)
 
+    def assertTensorsSlowEqual(
+        self, x: torch.Tensor, y: torch.Tensor, prec: float | None = None, message: str = ""
+    ) -> None:
+        self.assertEqual(x, y, prec, message, exact_dtype=True)
+
     def assertObjectIn(self, obj: object, iterable: Iterable[object]) -> None:
         self.assertTrue(any(item is obj for item in iterable), f"{obj!r} is not among the objects")
 

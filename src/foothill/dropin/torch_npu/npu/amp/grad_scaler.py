@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from foothill.runtime.interception import HiddenFrom, internal
+
 
 class GradScaler(torch.amp.GradScaler):
     """With `dynamic=False` the scale stays as it is, and no step is skipped for an overflow."""
@@ -21,6 +23,10 @@ class GradScaler(torch.amp.GradScaler):
             raise ValueError("the growth factor must be above 1.0, and the backoff factor below it")
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        with internal(HiddenFrom.RULES):  # torch inverts the scale in float64, which the card's class does not
+            super().unscale_(optimizer)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         super().update(self._scale if new_scale is None and self._enabled and not self._dynamic else new_scale)
