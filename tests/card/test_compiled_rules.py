@@ -73,6 +73,12 @@ def test_a_graph_is_checked_again_on_another_chip(breaks):
         compiled(x)
 
 
+def test_the_source_of_a_pending_copy_can_be_a_graphs_input():
+    source = torch.ones(3).pin_memory()
+    moved = source.to("npu", non_blocking=True)
+    assert torch.compile(lambda x, y: x.to("npu") + y, fullgraph=True)(source, moved).tolist() == [2.0] * 3
+
+
 def test_a_compiled_graph_races_like_any_operator(breaks):
     compiled, side = torch.compile(lambda x: x * 2, fullgraph=True), torch.npu.Stream()
     doubled = compiled(torch.ones(4, device="npu"))

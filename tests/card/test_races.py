@@ -55,6 +55,7 @@ def test_work_from_before_the_second_stream_existed_races_too(breaks):
         lambda y: y[y > 0],
         lambda y: torch.tensor([1.0], device="npu"),
         lambda y: torch.ones(1).to("npu", non_blocking=True),  # from pageable memory, it blocks
+        lambda y: torch.compile(lambda y: (y + 1).cpu(), fullgraph=True)(y),
         lambda y: torch.npu.synchronize(),
         lambda y: torch.npu.current_stream().record_event().synchronize(),
     ],

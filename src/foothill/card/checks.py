@@ -57,7 +57,7 @@ class Call:
     def dtypes(self) -> list[torch.dtype]:
         """Of the tensors on the device, and then of the one that the call is asked to make there."""
         asked = self.arguments.get("dtype")
-        return [tensor.dtype for tensor in self.tensors] + [asked] * isinstance(asked, torch.dtype)
+        return [tensor.dtype for tensor in self.tensors] + ([asked] if isinstance(asked, torch.dtype) else [])
 
     @property
     def is_on_device(self) -> bool:

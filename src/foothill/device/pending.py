@@ -155,7 +155,9 @@ def _check(tensor: Any, writes: bool, operation: str) -> None:
         return
     with torch._C.DisableTorchFunction():
         region = Region.of(tensor)
-    clashes = [copy for copy in buffer.copies.values() if (writes or copy.to_host) and copy.region.overlaps(region)]
+    clashes = [
+        copy for copy in list(buffer.copies.values()) if (writes or copy.to_host) and copy.region.overlaps(region)
+    ]
     for copy in clashes:
         copy.checksum = None  # this is the report, and a better one
     for copy in clashes[-1:]:
@@ -169,7 +171,10 @@ class PendingTensor(Tensor):
     @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        guarded = [item for item in leaves((args, *kwargs.values())) if type(item) is PendingTensor]
+        if torch.compiler.is_compiling():  # Dynamo cannot trace the rest
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        guarded: list[Tensor] = [item for item in leaves((args, *kwargs.values())) if type(item) is PendingTensor]
         if function in _READ_WITHOUT_OPERATORS:
             _check(args[0], False, f"{function.__name__}()")
         for tensor in guarded:  # so that the class spreads to no result, and to no pickle

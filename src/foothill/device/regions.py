@@ -42,8 +42,9 @@ class Region(NamedTuple):
         if self.covers(other) or other.covers(self):
             return True
         origin = numpy.zeros(1, numpy.uint8)
+        arrays = self._addresses(origin), other._addresses(origin)
         try:
-            return bool(numpy.shares_memory(self._addresses(origin), other._addresses(origin), _EFFORT))
+            return bool(numpy.shares_memory(*arrays, _EFFORT))  # type: ignore[arg-type]
         except numpy.exceptions.TooHardError:
             return False
 

@@ -51,7 +51,10 @@ PyObject* replay(PyObject* self, PyObject* const* args, ssize_t count) {
     without_gil([&] {
       std::optional<Use> use;
       if (!program.device.is_cpu() && !(hidden & kFromInterception)) {
-        use.emplace("a compiled kernel", program.device, Use::Manner{.partial = true}, inputs,
+        auto is_upload = [](const Tensor* input) { return input->is_cpu() && input->dim(); };
+        auto is_download = [](const auto& slot) { return slot.kind == slot.kOutput && slot.device.is_cpu(); };
+        bool waits = std::ranges::any_of(inputs, is_upload) || std::ranges::any_of(program.slots, is_download);
+        use.emplace("a compiled kernel", program.device, Use::Manner{.waits = waits, .partial = true}, inputs,
                     [&](size_t at) { return program.slots[at].written; });
       }
       Run(program, inputs).finish(outputs);
