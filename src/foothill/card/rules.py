@@ -8,6 +8,7 @@ from foothill.card.chips import CHIPS
 EVERY_CHIP = tuple(CHIPS)
 A2_AND_A3 = ("a2", "a3")
 _BAD_PARAMETER = "EZ1001, 161002"
+_UNSUPPORTED = "ERR01007 OPS feature not supported"
 
 
 class Action(enum.Enum):
@@ -86,6 +87,7 @@ COMPLEX_WITH_JIT = Rule(
     "A complex tensor cannot be allocated while operators are compiled at run time, as they are by default on a 310P.",
     "Call `torch.npu.set_compile_mode(jit_compile=False)` first.",
     ("Ascend/pytorch: torch_npu/csrc/aten/common/TensorFactories.cpp",),
+    code=_UNSUPPORTED,
 )
 RANK_ABOVE_EIGHT = Rule(
     "rank-above-eight",
@@ -105,6 +107,7 @@ CHANNELS_LAST = Rule(
         "Ascend/pytorch: torch_npu/csrc/aten/common/TensorProperties.cpp",
         "sgl-project/sglang#21633",
     ),
+    code=_UNSUPPORTED,
 )
 OPERATOR_CHIP = Rule(
     "operator-chip",
@@ -150,6 +153,7 @@ PRIVATE_FORMAT_COPY = Rule(
     "Copy in the ND format, and call npu_format_cast afterwards.",
     ("Ascend/pytorch: torch_npu/csrc/aten/ops/op_api/CopyKernelOpApi.cpp",),
     ("950",),
+    _UNSUPPORTED,
 )
 
 FUSED_ARGUMENT = Rule(

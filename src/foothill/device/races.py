@@ -57,11 +57,12 @@ class _History:
     born: int
     home: StreamState | None  # that allocated it; None for pinned memory, which the allocator guards
     nbytes: int
+    settled: int = 0  # the glue's stamps up to this epoch are of work that the host has waited for
     accesses: dict[tuple[object, ...], _Access] = field(default_factory=dict)
     recorded: set[StreamState] = field(default_factory=set)
 
     def add(self, access: _Access) -> None:
-        if access.writes and not access.is_partial:  # whatever races with those, races with this
+        if self.accesses and access.writes and not access.is_partial:  # whatever races with those, races with this
             for key, old in list(self.accesses.items()):
                 if old.capture == access.capture and access.region.covers(old.region):
                     del self.accesses[key]
@@ -144,18 +145,20 @@ def note(
     line = lines.current()
     races: list[_Race] = []
     with _lock, torch._C.DisableTorchFunction():
-        own_streams = _join_devices(stream, (*read, *written))
+        is_copy = operator == "aten::copy_"
+        own_streams = _join_devices(stream, (*read, *written)) if is_copy else {}
+        work = streams.stamp(stream)
         for tensors, writes, partial in ((read, False, is_partial), (written, True, is_partial), (made, True, False)):
             for tensor in tensors:
-                on = own_streams.get(tensor.get_device(), stream)
-                capture = on.queue.number if on.queue else 0
-                access = _Access(streams.stamp(on), capture, writes, Region.of(tensor), partial, operator, line)
-                races += _enter(tensor, access)
-        _count(stream)
-        pending.expect_writes(written)
+                own = streams.stamp(own_streams.get(tensor.get_device(), stream)) if own_streams else work
+                capture = own.stream.queue.number if own.stream.queue else 0
+                races += _enter(tensor, _Access(own, capture, writes, Region.of(tensor), partial, operator, line))
+        _count(work)
+        if is_copy:
+            pending.expect_writes(written)
         if stream.queue is None and waits:
             streams.synchronize_stream(stream)
-        elif stream.queue is None and operator == "aten::copy_":
+        elif stream.queue is None and is_copy:
             pending.start(written, read, stream, line)
         _set_tracking()
     for race in races[:1]:
@@ -171,7 +174,7 @@ def _join_devices(stream: StreamState, tensors: Sequence[Tensor]) -> dict[int, S
         for first, second in ((other, stream), (stream, other)):
             streams.record(event := streams.EventState(), first)
             streams.wait(event, second)
-        _count(other)
+        _count(streams.stamp(other))
     return others
 
 
@@ -179,9 +182,12 @@ def _enter(tensor: Tensor, access: _Access) -> list[_Race]:
     stamps = native().history(tensor)
     history = _history_of(tensor, stamps)
     stream = access.work.stream
-    earlier = list(history.accesses.values())
-    if stamps is not None and stream.id != streams.DEFAULT_STREAM:
-        earlier += _stamped_accesses(stream.device, history.nbytes, *stamps[2:])
+    earlier = [old for old in history.accesses.values() if old.work.stream is not stream]
+    if stamps is not None and stream.id != streams.DEFAULT_STREAM and (stamped := max(stamps[2:4])) > history.settled:
+        if streams.host_has_seen(Stamp(streams.state(stream.device, streams.DEFAULT_STREAM), stamped)):
+            history.settled = stamped
+        else:
+            earlier += _stamped_accesses(stream.device, history.nbytes, *stamps[2:])
     races = [
         _Race(rules.STREAM_RACE, f"two streams use a tensor with no wait between them: {old}, and {access}", old.line)
         for old in reversed(earlier)
@@ -227,14 +233,15 @@ def _size_class(nbytes: int) -> int:
     return (nbytes + 511) // 512
 
 
-def _count(stream: StreamState) -> None:
+def _count(work: Stamp) -> None:
     global _idle_calls
+    stream = work.stream
     if stream.id == streams.DEFAULT_STREAM:
         _idle_calls += 1
     else:
         _idle_calls = 0
         if stream.queue is None:
-            _side_work[stream] = streams.stamp(stream)
+            _side_work[stream] = work
 
 
 def _wake() -> None:

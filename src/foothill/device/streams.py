@@ -8,6 +8,7 @@ which the glue keeps.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -111,7 +112,12 @@ def state(device: int, stream_id: int) -> StreamState:
 
 def current_stream(device: int | None = None) -> StreamState:
     index = native().current_device() if device is None else device
-    return state(index, native().current_stream(torch.device("npu", index)))
+    return state(index, native().current_stream(_npu(index)))
+
+
+@functools.cache
+def _npu(index: int) -> torch.device:
+    return torch.device("npu", index)
 
 
 def next_stream_id(device: int, priority: int) -> int:
