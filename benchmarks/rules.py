@@ -56,6 +56,9 @@ def _tracking_memory():
 
 
 def main():
-    compare("Card rules", _cases(), seconds=1)
+    compare("Card rules, one stream", _cases(), seconds=2)
+    with torch.npu.stream(torch.npu.Stream()):
+        compare("Card rules, on a second stream", _cases(), seconds=0.5)
+    torch.npu.synchronize()
     if selected("tracking memory") and not settings.check_only:
         _tracking_memory()
