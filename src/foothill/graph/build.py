@@ -12,7 +12,7 @@ from foothill.graph import strides
 from foothill.graph.decompose import DECOMPOSITIONS
 from foothill.graph.nodes import Assembly, Extern, Given, Map, Node, Result, Strided, Write, copy
 from foothill.graph.options import Options
-from foothill.graph.shapes import Layout
+from foothill.graph.results import Layout
 from foothill.graph.trace import Call, Symbol, Trace, find, replace
 from foothill.kernel.pointwise import DTYPES
 from foothill.ops.registry import LOWERINGS

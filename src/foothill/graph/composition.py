@@ -9,7 +9,8 @@ from torch._ops import OpOverload
 from foothill.graph.decompose import borrowed
 from foothill.graph.lower import lower_trace
 from foothill.graph.options import Options
-from foothill.graph.shapes import Layout, Untraceable
+from foothill.graph.results import Layout
+from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import find, record, replace
 from foothill.ops.registry import COMPOSITIONS, load_lowerings
 from foothill.runtime.replay import resolve_device

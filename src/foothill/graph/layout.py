@@ -1,14 +1,8 @@
 """Chooses the order in which a stored node's axes lie in memory."""
 
-from collections.abc import Sequence
-
 from foothill.graph.nest import Nest
 from foothill.graph.nodes import Need, Node, Strided
-from foothill.graph.strides import Ints, dense, footprint, order_of, reordered, same, try_translate
-
-
-def channels_last(shape: Sequence[int]) -> Ints:
-    return dense(shape, [0, *range(2, len(shape)), 1])
+from foothill.graph.strides import Ints, channels_last, dense, footprint, order_of, reordered, same, try_translate
 
 
 def restrided(tensor: Strided, strides: Ints) -> tuple[Ints, int] | None:

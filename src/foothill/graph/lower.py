@@ -14,7 +14,7 @@ from foothill.graph.group import Fixed, group
 from foothill.graph.nest import Access, NeedsMemory, Nest, inline
 from foothill.graph.nodes import Assembly, Extern, Given, Iota, Map, Need, Node, Reduce, Result, Strided, Write
 from foothill.graph.options import Options
-from foothill.graph.strides import Ints, dense, is_dense, order_of, same, translate, try_translate
+from foothill.graph.strides import Ints, channels_last, dense, is_dense, order_of, same, translate, try_translate
 from foothill.graph.trace import Trace, find, replace
 from foothill.graph.weights import WeightCopies
 from foothill.ops.copy import copy
@@ -248,14 +248,14 @@ def _box(node: Node, start: Ints, shape: Ints) -> Strided:
 
 
 def _natural_strides(result: Result) -> Ints:
-    return layout.channels_last(result.shape) if result.call.op is aten.convolution.default else dense(result.shape)
+    return channels_last(result.shape) if result.call.op is aten.convolution.default else dense(result.shape)
 
 
 def _aten_strides(result: Result, args: tuple[Any, ...]) -> Ints:
     if result.call.op in keep.FOLLOW_LAYOUT and len(result.shape) == 4 and not result.has_fixed_layout:
         source = args[0]
-        if same(source.shape, source.strides, layout.channels_last(source.shape)):
-            return layout.channels_last(result.shape)
+        if same(source.shape, source.strides, channels_last(source.shape)):
+            return channels_last(result.shape)
     return result.strides
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
+from foothill.graph.results import Layout, usual_results
+
 aten = torch.ops.aten
 ANSWERS_KEPT = 16_384
 
@@ -34,13 +36,6 @@ class Untraceable(Exception):
     """The code needs values, or does something else that a tape cannot hold."""
 
 
-class Layout(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-
 class Returned(NamedTuple):
     """A tensor that an operator returns."""
 
@@ -64,6 +59,9 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 @functools.lru_cache(ANSWERS_KEPT)
 def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], default: torch.dtype) -> Any:
     """The operator's result, with a `Returned` for each tensor. Arguments hold a `Layout` for each tensor."""
+    if layouts := usual_results(op, [_unwrapped(arg) for arg in args], {name: _unwrapped(arg) for name, arg in kwargs}):
+        results = tuple(Returned(layout, None, False) for layout in layouts)
+        return results if len(results) > 1 else results[0]
     on_host = op.overloadpacket in _DEPEND_ON_DEVICE
     device = torch.device("cpu" if on_host else "meta")
     tensors: list[torch.Tensor] = []
@@ -98,6 +96,10 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], 
         except Exception as error:  # the real call will raise the real error, if there is one
             raise Untraceable(f"the result of {op} is not known without running it: {error}") from error
         return describe(result)
+
+
+def _unwrapped(item: Any) -> Any:
+    return item.value if isinstance(item, Number) else item
 
 
 def _share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

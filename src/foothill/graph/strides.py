@@ -26,6 +26,10 @@ def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Ints:
     return tuple(strides)
 
 
+def channels_last(shape: Sequence[int]) -> Ints:
+    return dense(shape, [0, *range(2, len(shape)), 1])
+
+
 def order_of(strides: Sequence[int]) -> list[int]:
     """Axes from the outermost to the innermost."""
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))

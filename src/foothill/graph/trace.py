@@ -16,7 +16,8 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from foothill.graph.checking import Checked
-from foothill.graph.shapes import Layout, Number, Returned, Untraceable, infer, span
+from foothill.graph.results import Layout
+from foothill.graph.shapes import Number, Returned, Untraceable, infer, span
 from foothill.runtime.replay import resolve_device
 from foothill.runtime.schemas import from_glue, has_kernel, in_order, written_arguments, written_positions
 

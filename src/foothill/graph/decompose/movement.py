@@ -9,7 +9,7 @@ import torch
 from foothill.graph.decompose.pointwise import fits, where
 from foothill.graph.decompose.table import aten, decomposes
 from foothill.graph.nodes import Operand, Strided, apply, arange, as_tensor, assemble
-from foothill.graph.shapes import Layout
+from foothill.graph.results import Layout
 from foothill.kernel.language import Tile
 
 MOST_PIECES = 64  # each piece is a loop of its own

@@ -9,7 +9,7 @@ import torch
 from foothill.graph.decompose.reductions import Axes, count_of, mean, reduce, sum_of_squares
 from foothill.graph.decompose.table import aten, decomposes
 from foothill.graph.nodes import Operand, Strided, apply
-from foothill.graph.shapes import Layout
+from foothill.graph.results import Layout
 from foothill.kernel import language as tl
 from foothill.kernel.language import Tile
 from foothill.kernel.pointwise import compute_type

@@ -11,7 +11,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from foothill.graph.decompose.table import DECOMPOSITIONS, aten, decomposes
 from foothill.graph.nodes import Operand, Strided, apply, as_tensor
-from foothill.graph.shapes import Layout
+from foothill.graph.results import Layout
 from foothill.kernel import language as tl
 from foothill.kernel.language import Tile
 from foothill.kernel.pointwise import compute_type

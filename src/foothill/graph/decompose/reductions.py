@@ -8,7 +8,7 @@ import torch
 
 from foothill.graph.decompose.table import aten, decomposes
 from foothill.graph.nodes import Strided, apply, fold_last
-from foothill.graph.shapes import Layout
+from foothill.graph.results import Layout
 from foothill.graph.strides import order_of
 from foothill.kernel import language as tl
 from foothill.kernel.pointwise import compute_type
