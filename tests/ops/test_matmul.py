@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu  # noqa: F401
+from mindiesd.compilation import MindieSDBackend
 from torch.nn import functional
 
 from foothill.kernel import language as tl
@@ -173,3 +174,16 @@ def test_every_instruction_set():
     finished = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     assert len(finished.stdout.splitlines()) == 6 and " ran" in finished.stdout
+
+
+def test_a_graph_scales_an_int8_product_in_its_epilogue():
+    torch.manual_seed(0)
+    x, weight = (torch.randint(-128, 128, (count, 131), dtype=torch.int8) for count in (20, 70))
+    scale = torch.rand(70)
+    compiled = torch.compile(lambda x, weight, scale: torch._int_mm(x, weight.t()) * scale, backend=MindieSDBackend())
+    moved = [tensor.npu() for tensor in (x, weight, scale)]
+    compiled(*moved)
+    with torch.autograd.profiler.profile() as profile:
+        got = compiled(*moved)
+    assert {"matmul", "fused"} & {event.name for event in profile.function_events} == {"matmul"}
+    assert torch.equal(got.cpu(), (x.double() @ weight.double().t()).float() * scale)

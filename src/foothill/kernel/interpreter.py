@@ -114,7 +114,7 @@ class Interpreter:
                 return _reduced(self.value(value.operand), value, shape)
             case ir.Dot():
                 left, right = self.value(value.left), _unpacked(self.value(value.right))
-                product = left.double() @ (right[: left.shape[1], : shape[1]].double() + value.excess)
+                product = left.double() @ right[: left.shape[1], : shape[1]].double()
                 total = product if value.start is None else product + self.value(value.start)
                 return (total if value.dtype.is_floating_point else total.long()).to(value.dtype)
             case ir.Pack():

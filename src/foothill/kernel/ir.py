@@ -141,7 +141,6 @@ class Dot(Value):
     right: Value
     start: Value | None
     upcoming: Window | None = None  # a hint: this matrix is read next, so it is worth fetching meanwhile
-    excess: int = 0  # added to each element of `right` first, by a target whose instruction takes it unsigned
 
 
 @dataclass(eq=False)

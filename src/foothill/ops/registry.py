@@ -31,7 +31,7 @@ _LEFT_TO_LIBRARIES = ("foothill.ops.matmul", "foothill.ops.convolution", "foothi
 
 
 class Epilogue(NamedTuple):
-    """Pointwise work to do on a result before it is stored: `function(float32 tile, *operands as tiles)`."""
+    """Pointwise work to do on a result before it is stored: `function(float32 or int32 tile, *operands as tiles)`."""
 
     function: Callable[..., Any]  # hashable, so a kernel can take it as a constant
     operands: tuple[View | int | float, ...]  # views have the result's shape, with stride 0 where they broadcast

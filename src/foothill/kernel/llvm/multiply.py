@@ -9,7 +9,7 @@ import torch
 
 from foothill.kernel.llvm import products
 from foothill.kernel.llvm.access import prefetch, read, write
-from foothill.kernel.llvm.arithmetic import compute
+from foothill.kernel.llvm.arithmetic import cast, compute
 from foothill.kernel.llvm.assembly import Assembly, Cell, Reg, constant
 from foothill.kernel.llvm.processor import CACHE_LINE, Processor
 from foothill.kernel.llvm.products import ROWS, Product
@@ -121,6 +121,16 @@ def _fetches(asm: Assembly, product: Product, vectors: int, height: int) -> int:
     return -(-step_bytes // (CACHE_LINE if height < ROWS else 2 * CACHE_LINE))
 
 
+def _excess(asm: Assembly, product: Product) -> Reg | None:
+    """The vector of it, hidden from the optimiser: with this constant, LLVM 22's x86 legaliser never ends."""
+    if not product.left_excess:
+        return None
+    value = constant(product.left_excess, product.left, asm.processor.lanes * product.group)
+    place = asm.stack(value.type)
+    asm.emit(f"store {value}, ptr {place}")
+    return asm.value(f"load volatile {value.type}, ptr {place}", value.dtype, value.lanes)
+
+
 def _panels(asm: Assembly, given: Operands) -> Reg:
     width = products.panel_width(asm.processor)
     return asm.binary("udiv", asm.binary("add", given.columns, width - 1), width)
@@ -158,13 +168,14 @@ class _Panel(NamedTuple):
         asm, done = self.asm, Cell(self.asm, _ZERO)
         mask = asm.first_lanes(self.last_lanes, asm.processor.lanes)
         masks = [*[None] * (self.vectors - 1), mask]
-        zero = constant(0, self.product.total, asm.processor.lanes)
+        excess = _excess(asm, self.product)
+        initial = self._initial(masks, excess)
         for height in HEIGHTS:
             with asm.loop(done.get(), asm.binary("sub", self.given.rows, height - 1), height) as row:
-                totals = [[Cell(asm, zero) for _ in masks] for _ in range(height)]
+                totals = [[Cell(asm, value) for value in initial] for _ in range(height)]
                 with asm.loop(_ZERO, self.steps) as step:
                     self.fetcher.fetch(_fetches(asm, self.product, self.vectors, height))
-                    self._step(row, step, totals, masks)
+                    self._step(row, step, totals, masks, excess)
                 self._add_start(row, totals, masks)
                 self._finish(row, totals, masks)
                 done.set(asm.binary("add", row, height))
@@ -183,21 +194,34 @@ class _Panel(NamedTuple):
                 for cell, address, mask in zip(cells, addresses, masks, strict=True):
                     cell.set(compute(asm, "add", dtype, cell.get(), read(asm, address, dtype, lanes, mask)))
 
-    def _step(self, row: Reg, step: Reg, totals: list[list[Cell]], masks: list[Reg | None]) -> None:
-        asm, given, product, lanes = self.asm, self.given, self.product, self.asm.processor.lanes
-        elements = lanes * product.group
-        first = _offset(asm, self.right, product.right, (step, given.right_step))
+    def _initial(self, masks: list[Reg | None], excess: Reg | None) -> list[Reg]:
+        """What each row's sums start from: zero, less what an excess on the left will add to them."""
+        asm, product, lanes = self.asm, self.product, self.asm.processor.lanes
+        sums = [Cell(asm, constant(0, product.total, lanes)) for _ in masks]
+        if excess is None:
+            return [cell.get() for cell in sums]
+        with asm.loop(_ZERO, self.steps) as step:
+            for cell, right in zip(sums, self._rights(step, masks), strict=True):
+                cell.set(products.accumulate(asm, product, cell.get(), excess, right))
+        return [asm.binary("sub", 0, cell.get()) for cell in sums]
+
+    def _rights(self, step: Reg, masks: list[Reg | None]) -> list[Reg]:
+        asm, product, elements = self.asm, self.product, self.asm.processor.lanes * self.product.group
+        first = _offset(asm, self.right, product.right, (step, self.given.right_step))
         rights = []
-        for i, mask in enumerate(masks):
+        for i, mask in enumerate(masks if reads_in_place(asm.processor, product) else [None] * len(masks)):
             address = asm.advance(first, constant(i * elements), product.right)
-            loaded = read(
-                asm, address, product.right, elements, mask if reads_in_place(asm.processor, product) else None
-            )
-            rights.append(products.widen_right(asm, product, loaded))
+            rights.append(cast(asm, read(asm, address, product.right, elements, mask), product.left))
+        return rights
+
+    def _step(self, row: Reg, step: Reg, totals: list[list[Cell]], masks: list[Reg | None], excess: Reg | None) -> None:
+        asm, given, product, lanes = self.asm, self.given, self.product, self.asm.processor.lanes
+        rights = self._rights(step, masks)
         for below, cells in enumerate(totals):
             terms = (row, given.left_row), (below, given.left_row), (step, given.left_step)
             word = read(asm, _offset(asm, given.left, product.left, *terms), product.total, 1, None)
-            left = asm.convert("bitcast", asm.splat(word, lanes), product.left, elements)
+            left = asm.convert("bitcast", asm.splat(word, lanes), product.left, lanes * product.group)
+            left = left if excess is None else asm.binary("xor", left, excess)
             for cell, right in zip(cells, rights, strict=True):
                 cell.set(products.accumulate(asm, product, cell.get(), left, right))
 

@@ -53,12 +53,6 @@ def _packed(tile: Tile, processor: Processor) -> Tile:
     return panels.ref.load()
 
 
-def _row_sums(tile: Tile) -> Tile:
-    home = local(torch.int32, tile.shape[:1])
-    home.store(tile.to(torch.int32).sum(1))
-    return home.load()
-
-
 def _is_permutation(value: ir.Rearrange) -> bool:
     return (
         None not in value.axes and len(value.axes) == len(value.shape) and set(value.shape) == set(value.operand.shape)
@@ -118,9 +112,4 @@ class _Preparer(Rewriter):
             left = self._once(left, _staged, product.left)
         if start is not None and not is_dense(window_of(start), 1):
             start = _staged(Tile(start), start.dtype).value
-        if product.right_excess:
-            excess = Tile(self._once(left, _row_sums)).unsqueeze(1) * product.right_excess
-            corrected = local(dot.dtype, Tile(dot).shape)
-            corrected.store(-excess if start is None else Tile(start) - excess)
-            start = corrected.load().value
-        return dataclasses.replace(dot, left=left, right=right, start=start, excess=product.right_excess)
+        return dataclasses.replace(dot, left=left, right=right, start=start)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from foothill.kernel.llvm.arithmetic import cast
 from foothill.kernel.llvm.assembly import Assembly, Reg
 from foothill.kernel.llvm.processor import Processor
 
@@ -24,8 +23,8 @@ class Product(NamedTuple):
         return torch.float32 if self.left.is_floating_point else torch.int32
 
     @property
-    def right_excess(self) -> int:
-        """What is added to each element of the right operand, where the instruction takes it unsigned."""
+    def left_excess(self) -> int:
+        """What is added to each element of the left operand, where the instruction takes it unsigned."""
         return 128 if self.instruction == "vpdpbusd" else 0
 
 
@@ -54,10 +53,6 @@ def panel_width(processor: Processor) -> int:
     return vectors_across(processor) * processor.lanes
 
 
-def widen_right(asm: Assembly, product: Product, loaded: Reg) -> Reg:
-    return asm.binary("xor", loaded, product.right_excess) if product.right_excess else cast(asm, loaded, product.left)
-
-
 def accumulate(asm: Assembly, product: Product, total: Reg, left: Reg, right: Reg) -> Reg:
     """`left` and `right` hold `group` elements for each lane of `total`."""
     lanes, bits = total.lanes, 32 * total.lanes
@@ -69,7 +64,7 @@ def accumulate(asm: Assembly, product: Product, total: Reg, left: Reg, right: Re
             pairs = [f"{kind} {asm.named(f'bitcast {operand} to {kind}')}" for operand in (right, left)]
             return asm.intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total.dtype, lanes, total, *pairs)
         case "vpdpbusd":
-            return asm.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total.dtype, lanes, total, right, left)
+            return asm.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total.dtype, lanes, total, left, right)
         case "sdot":
             return asm.intrinsic("aarch64.neon.sdot", total.dtype, lanes, total, right, left)
         case "pmaddwd":

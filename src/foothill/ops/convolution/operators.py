@@ -44,7 +44,7 @@ def _understand(x: View, weight: View, *arguments: Any) -> tuple[list[Axis], tup
     return (axes, (x.shape[0], outputs, *space)) if min(space) > 0 else None
 
 
-def _is_channels_last(view: View) -> bool:
+def is_channels_last(view: View) -> bool:
     """As torch judges strides when it chooses a result's layout."""
     if view.ndim == 3 or not view.strides[1]:
         return False
@@ -57,7 +57,7 @@ def _is_channels_last(view: View) -> bool:
 
 
 def _empty(tape: TapeBuilder, shape: Sequence[int], x: View, weight: View) -> View:
-    channels_last = _is_channels_last(x) or _is_channels_last(weight)
+    channels_last = is_channels_last(x) or is_channels_last(weight)
     order = (0, *range(2, x.ndim), 1) if channels_last else range(x.ndim)
     return tape.empty(x.dtype, shape, dense_strides(shape, order))
 

@@ -83,9 +83,9 @@ def baddbmm(tape: TapeBuilder, bias: View, left: View, right: View, **options: A
     return _multiply(tape, 3, left, right, bias, **options)
 
 
-@lowers(aten._int_mm.default)
-def int_mm(tape: TapeBuilder, left: View, right: View) -> Any:
-    return _multiply(tape, 2, left, right, types=(torch.int8,))
+@takes_epilogue(aten._int_mm.default)
+def int_mm(tape: TapeBuilder, left: View, right: View, **options: Any) -> Any:
+    return _multiply(tape, 2, left, right, types=(torch.int8,), **options)
 
 
 @lowers(aten.linear.default)
