@@ -90,5 +90,5 @@ def can_wait(result: Result) -> bool:
     if call.op not in TAKES_EPILOGUE or call.lowering is None or len(result.readers) != 1:
         return False
     (reader,) = result.readers
-    may_stay_wide = result.dtype == torch.float32 or (result.dtype in HALF_TYPES and not result.is_exact)
+    may_stay_wide = result.dtype in (torch.float32, torch.int32) or (result.dtype in HALF_TYPES and not result.is_exact)
     return may_stay_wide and not result.has_fixed_layout and isinstance(reader, Map) and reader.epoch == call.epoch
