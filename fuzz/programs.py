@@ -77,6 +77,8 @@ def generate(seed: int) -> Program:
             results = dict(zip(longer.outputs, _run(longer), strict=True))
         except (RuntimeError, IndexError, ValueError, TypeError):
             continue
+        if "interpolate" in longer.lines[-1] and not results[name].numel():
+            continue  # torch cannot trace that
         if all(_is_tame(value) or name.startswith("r") for name, value in results.items()):
             program, values = longer, results
             if is_last:
