@@ -49,7 +49,9 @@ class Bounds:
             case ir.Index():
                 return 0, max(self.range(value.count)[1] - 1, 0)
             case ir.Pointwise() if value.dtype.itemsize == 8:  # narrower arithmetic may wrap
-                return _combine(value.op, *map(self.range, value.operands))
+                low, high = _combine(value.op, *map(self.range, value.operands))
+                may_wrap = value.op in ("neg", "add", "sub", "mul") and not -(2**63) <= low <= high < 2**63
+                return ANY if may_wrap else (low, high)
         return ANY
 
 

@@ -59,6 +59,22 @@ def test_a_kernel_that_is_decorated_again_is_traced_once_for_what_it_sees(counts
         make(8, shifts)(x)
 
 
+def test_a_kernel_that_is_decorated_once_follows_its_variables(counts, monkeypatch):
+    x, shift = torch.randn(7), 1.0
+    kernel = pypto.jit(lambda x: scaled(x) - shift)
+    assert torch.equal(kernel(x), x * 2 - 1) and torch.equal(kernel(x), x * 2 - 1)
+    shift = 3.0
+    assert torch.equal(kernel(x), x * 2 - 3)
+    monkeypatch.setitem(globals(), "FACTOR", 4.0)
+    assert torch.equal(kernel(x), x * 4 - 3) and torch.equal(kernel(x), x * 4 - 3)
+    assert counts.traced == 3
+
+
+def test_constants_that_are_equal_but_not_alike_get_their_own_programs():
+    kernel = pypto.jit(lambda x, by: 1 / (x * by[0]))
+    assert [kernel(torch.ones(1), (zero,)).item() for zero in (0.0, -0.0)] == [torch.inf, -torch.inf]
+
+
 def test_a_kernel_that_sees_an_object_is_traced_again_but_compiled_once(counts):
     x, model = torch.randn(7), types.SimpleNamespace(scale=3.0)
     for model.scale in (3.0, 3.0, 4.0, 3.0):

@@ -152,6 +152,52 @@ def test_a_scalar_keeps_the_value_that_it_was_read_with():
     assert kernel(torch.tensor([3], dtype=torch.int32)).tolist() == [4, 4, 4, 0, 0, 0, 0, 0]
 
 
+def test_a_loop_may_read_what_its_earlier_iterations_wrote():
+    @pypto.jit
+    def kernel(x):
+        windowed, looped = pypto.tensor([5], DT_FP32), pypto.tensor([5], DT_FP32)
+        for i in pypto.loop(5):
+            windowed[i] = x[i] + pypto.sum(pypto.view(windowed, [5], [0], valid_shape=[i]), 0)
+            total = pypto.clone(x[i])
+            for j in pypto.loop(i):
+                total += looped[j]
+            looped[i] = total
+        return windowed, looped
+
+    assert [result.tolist() for result in kernel(torch.ones(5))] == [[1, 2, 4, 8, 16]] * 2
+
+
+def test_an_axis_with_nothing_valid_broadcasts_to_nothing():
+    @pypto.jit
+    def kernel(x, n):
+        row = pypto.view(x, [1, 2], [n[0], 0], valid_shape=[2 - n[0], 2])
+        return pypto.sum(x + row, 0), pypto.sum(pypto.expand_clone(row, [3, 2]), 0)
+
+    assert [result[0] for result in kernel(torch.ones(2, 2), torch.tensor([1]))] == [4, 3]
+    assert [result[0] for result in kernel(torch.ones(2, 2), torch.tensor([2]))] == [0, 0]
+
+
+def test_valid_sizes_that_wrap_or_come_from_narrow_types(verified):
+    @pypto.jit
+    def kernel(x, wide, narrow):
+        wrapped = pypto.view(x, [300], [0], valid_shape=[2 - wide[0].max(0) * 2])
+        short = pypto.view(x, [300], [0], valid_shape=[narrow[0]])
+        return tuple(pypto.sum(pypto.softmax(part, 0) * part.valid_shape[0], 0) for part in (wrapped, short))
+
+    sizes = torch.tensor([2**63 - 100]), torch.tensor([200], dtype=torch.uint8)
+    verified(kernel, torch.zeros(300), *sizes, expected=[torch.tensor(202.0), torch.tensor(200.0)])
+
+
+def test_symbolic_truth_values_count_as_numbers():
+    @pypto.jit
+    def kernel(out):
+        for i in pypto.loop(3):
+            out[i] = (i > 0) + (i > 1) + -(i > 1) * 10
+
+    kernel(out := torch.zeros(3, dtype=torch.int32))
+    assert out.tolist() == [0, 1, -8]
+
+
 def test_tile_shapes_change_no_result_and_only_warn():
     def make(*tile):
         @pypto.jit

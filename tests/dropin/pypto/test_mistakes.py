@@ -185,6 +185,45 @@ def broken_loop(x, n):
         break
 
 
+@raises(ScopeError, "left with continue")
+def continue_under_a_condition(x, n):
+    for i in pypto.loop(3):
+        with pypto.when(n[i] > 5):  # here
+            continue
+        x[i] = 1.0
+
+
+@raises(ScopeError, "`total` is rebound in a loop")
+def rebound_around_a_generator(x, n):
+    def rows():
+        for i in pypto.loop(10):
+            yield x[i]
+
+    total = pypto.zeros([4])
+    for row in rows():
+        total = total + row  # here
+        row[:] = total
+
+
+@raises(ShapeError, "a copy that reshape made")
+def write_to_a_reshaped_part(x, n):
+    pypto.reshape(x[:2], [8])[:] = 1.0  # here
+
+
+@raises(DTypeError, "not a value of DT_INT32")
+def choice_that_does_not_fit(x, n):
+    return pypto.where(x > 0, 2**40, 0)  # here
+
+
+@raises(ShapeError, r"`part` of inner is declared with shape \[4\]")
+def argument_of_an_inlined_kernel(x, n):
+    @pypto.jit
+    def inner(part: pypto.Tensor([4], DT_FP32)):
+        return part * 2
+
+    return inner(x)  # here
+
+
 @raises(ScopeError, "right after")
 def stray_otherwise(x, n):
     with pypto.otherwise():  # here

@@ -49,6 +49,15 @@ def test_iterations_run_in_parallel_only_where_they_are_independent(name):
     assert [node.parallel for node in program.traced.body if isinstance(node, ir.Loop)] == [is_parallel]
 
 
+def test_memory_that_is_seen_with_two_sets_of_strides_keeps_a_loop_in_order():
+    def body(x):
+        turned = pypto.reshape(pypto.reshape(pypto.transpose(x, 0, 1), [16]), [4, 4])
+        for i in pypto.loop(4):
+            x[i] = turned[i] + 1
+
+    assert not any(getattr(node, "parallel", False) for node in program_of(body, torch.zeros(4, 4).T).traced.body)
+
+
 def test_tails_need_no_check_and_compile_size_ignores_the_trip_count():
     def body(x):
         out = pypto.tensor(x.shape, x.dtype)

@@ -92,4 +92,6 @@ DT_INT32, DT_INT64, DT_BOOL = DataType.DT_INT32, DataType.DT_INT64, DataType.DT_
 
 
 def __getattr__(name: str) -> None:
-    raise AttributeError(f"foothill does not implement pypto.{name}; docs/pypto.md lists the names that it has")
+    raise AttributeError(
+        f"foothill does not implement pypto.{name}; docs/pypto-reference.md lists the names that it has"
+    )

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from pypto import launching
-from pypto.dtypes import data_type
+from pypto.dtypes import DataType, data_type
 from pypto.errors import DTypeError, PyptoError, ScopeError
-from pypto.fingerprint import fingerprint
+from pypto.fingerprint import Bindings, fingerprint
 from pypto.language import builder
 from pypto.language.scalars import SymbolicScalar
-from pypto.language.tensor import Tensor
+from pypto.language.tensor import Tensor, place_of
 from pypto.program import Program, interned
 from pypto.tracer import Layout, check_declared, tracing_program
 from pypto.verification.settings import settings
@@ -31,6 +31,8 @@ from foothill.runtime.replay import Selector
 KERNELS_KEPT = 512  # of those that may be decorated again
 PROGRAMS_KEPT = 256  # for each kernel
 _KNOWN_OPTIONS = {"runtime_options": {"run_mode": (0, 1)}, "debug_options": {"runtime_debug_mode": (0, 1)}}
+# A selector compares with ==, which does not tell (1,) from (1.0,), so it is trusted with these alone.
+_TOLD_APART = frozenset({int, float, bool, str, type(None), DataType, torch.dtype})
 Options = Mapping[str, Any] | None
 
 
@@ -65,6 +67,7 @@ class Kernel:
     def __init__(self, body: FunctionType, annotations: dict[str, Any], profiles: bool) -> None:
         self._pypto_body, self._annotations, self._profiles = body, annotations, profiles
         self._known: _Specialisations | None = None
+        self._bindings: Bindings
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__wrapped__"):
@@ -80,11 +83,11 @@ class Kernel:
 
             return launching.unpacked(compiling.call(self, args, kwargs))
         if builder.active():
-            return self._pypto_body(*args, **kwargs)
+            return self._inline(args, kwargs)
         if kwargs or self._profiles or settings.watches:
             return self._call_slowly(args, kwargs)
         try:
-            results = (self._known or self._attach()).select(*args)
+            results = self._current().select(*args)
         except (_Unknown, TypeError):  # the second is for an argument that has no hash
             results = None
         return launching.unpacked(self._learn(args) if results is None else results)
@@ -94,23 +97,33 @@ class Kernel:
         return fingerprint((self._pypto_body, tuple(self._annotations.values())))
 
     @never_compiled
-    def _attach(self) -> _Specialisations:
-        key = self._fingerprint()
-        self._known = _Specialisations(None) if key is None else _shared(key)
+    def _current(self) -> _Specialisations:
+        if self._known is None or self._bindings.have_changed():
+            key, self._bindings = self._fingerprint(), Bindings(self._pypto_body)
+            self._known = _Specialisations(None) if key is None else _shared(key)
         return self._known
+
+    def _inline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for name, value in self._bind(args, kwargs).arguments.items():
+            if isinstance(declared := self._annotations.get(name), Tensor):
+                place = place_of(value)
+                check_declared(f"argument `{name}` of {self.__name__}", declared, place.dtype, place.shape)
+        return self._pypto_body(*args, **kwargs)
 
     @never_compiled
     def _learn(self, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         program, given, _ = self.prepare(args, {})
-        runner = program.runner(*given)
-        if sum(isinstance(arg, torch.Tensor) for arg in given) != sum(isinstance(arg, torch.Tensor) for arg in args):
-            return runner(*launching.tensors_among(given))  # a default value is a tensor
-        assert self._known
-        self._known.offered.runner = runner
+        constants = [type(arg) for arg in args if not isinstance(arg, torch.Tensor)]
+        has_default_tensor = len(launching.tensors_among(given)) != len(args) - len(constants)
+        if has_default_tensor or not _TOLD_APART.issuperset(constants):
+            return program.select(*given)
+        known = self._known
+        assert known
+        known.offered.runner = program.runner(*given)
         try:
-            return self._known.select(*args)
+            return known.select(*args)
         finally:
-            vars(self._known.offered).clear()
+            vars(known.offered).clear()
 
     @never_compiled
     def _call_slowly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -133,7 +146,7 @@ class Kernel:
         values = self._bind(args, kwargs).arguments
         described = {name: self._describe(name, value) for name, value in values.items()}
         names = [name for name, item in described.items() if isinstance(item, Layout) or item is SymbolicScalar]
-        known, key = self._known or self._attach(), fingerprint(tuple(map(_as_key, described.values())))
+        known, key = self._current(), fingerprint(tuple(map(_as_key, described.values())))
         if (program := known.programs.get(key)) is None:
             if known.key is not None and self._fingerprint() != known.key:
                 known = self._known = _Specialisations(None)  # what the body sees has changed since it was shared

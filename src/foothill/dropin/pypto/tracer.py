@@ -43,7 +43,7 @@ class Tracer:
     def tensor_argument(self, name: str, layout: Layout) -> Place:
         buffer, shape = ir.Buffer(name, layout.dtype), static_shape(layout.shape)
         storage = Storage(Kind.GIVEN, buffer, layout.dtype, f"`{name}`", self.builder.scopes[0], None)
-        storage.overlaps_itself = _may_overlap_itself(layout)
+        storage.unwritable = "several of its elements share one address" if _may_overlap_itself(layout) else ""
         self._arguments.append(Parameter(name, buffer, shape, layout.strides))
         return Place.whole(storage, shape, layout.strides)
 

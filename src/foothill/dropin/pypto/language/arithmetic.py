@@ -21,6 +21,7 @@ from pypto.language.tensor import (
     Tensor,
     axis_of,
     broadcast,
+    check_fits,
     common_type,
     elementwise,
     place_of,
@@ -94,6 +95,8 @@ def where(condition: Operand, input: Operand, other: Operand) -> Any:
     if scalars.is_scalar(input) and scalars.is_scalar(other):
         is_float = any(tl.as_tile(scalars.operand(choice)).dtype.is_floating_point for choice in (input, other))
         dtype = torch.float32 if is_float else torch.int32
+        for choice in (input, other):
+            check_fits("where", choice, dtype)
     else:
         dtype = common_type("where", ANY, [input, other])
     (test, *choices), shape, valid = broadcast("where", [condition, input, other])

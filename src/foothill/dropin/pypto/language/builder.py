@@ -15,6 +15,7 @@ from pypto.language.regions import Region
 
 from foothill.kernel import ir, tracing
 from foothill.kernel.affine import Linear, Prover
+from foothill.kernel.bounds import Bounds
 from foothill.kernel.tiles import Size, to_dim
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Builder:
         self.body = body
         self.scopes = [Scope(None)]
         self.prover = Prover()
+        self.bounds = Bounds({})  # the weaker ranges that a target sees
         self.counters: dict[ir.Index, Counter] = {}
         self.checks: list[Check] = []
         self.faults = ir.Temporary("faults", torch.int64, 0)  # one word for each check
@@ -65,6 +67,10 @@ class Builder:
     @property
     def is_conditional(self) -> bool:
         return any(isinstance(scope.node, ir.When) for scope in self.scopes)
+
+    @property
+    def is_surely_reached(self) -> bool:
+        return not self.is_conditional and all(isinstance(index.count, int) for index in self.loops)
 
     def linear(self, size: Size) -> Linear:
         return self.prover.linear(to_dim(size))

@@ -1,5 +1,6 @@
 """Loops and conditions. Their Python bodies run once, when the kernel is traced."""
 
+import inspect
 import math
 import sys
 from collections.abc import Iterator
@@ -37,13 +38,21 @@ def loop(
     count = tl.ceil_div(end - first if stride > 0 else first - end, abs(stride))
     if isinstance(count, int) and count <= 0:
         return
-    index, watch = ir.Index(torch.int64, (), tl.to_dim(scalars.smaller(count, MOST_ITERATIONS))), Watch(frame)
-    label = idx_name or watch.loop_variable() or name or "index"
+    index = ir.Index(torch.int64, (), tl.to_dim(scalars.smaller(count, MOST_ITERATIONS)))
+    watches = _watches(frame)
+    label = idx_name or watches[0].loop_variable() or name or "index"
     builder.counters[index] = Counter(str(label), first if isinstance(first, int) else None, stride)
     builder.open(node := ir.Loop((index,), False, []))
     yield SymbolicScalar(first + tl.Tile(index, weak=True) * stride)
     builder.close(node)
-    _refuse(watch.carried(), frame, "is rebound in a loop, but the next iteration would not see that")
+    for watch in watches:
+        _refuse(watch.carried(), watch.frame, "is rebound in a loop, but the next iteration would not see that")
+
+
+def _watches(frame: FrameType) -> list[Watch]:
+    """A generator that holds a loop makes its caller's `for` a part of the body."""
+    is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+    return [Watch(frame), *(_watches(frame.f_back) if is_generator and frame.f_back else ())]
 
 
 def _refuse(found: tuple[str, int | None] | None, frame: FrameType, fault: str) -> None:
@@ -68,7 +77,13 @@ class _Block:
         if error is None:
             current().close(self._node)
             current().scopes[-1].last_condition = self._node, self._test
-            _refuse(self._watch.leaked(), sys._getframe(1), "is rebound under a condition, but would be so always")
+            if self._watch.is_left_early():
+                raise ScopeError(
+                    "this block is left with continue, break or return, which would then happen always, since it is "
+                    "traced once. Put the code that is to be skipped under the opposite condition",
+                    self._node.source,
+                )
+            _refuse(self._watch.leaked(), self._watch.frame, "is rebound under a condition, but would be so always")
 
 
 def when(condition: Operand) -> _Block:

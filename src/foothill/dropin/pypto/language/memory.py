@@ -36,7 +36,7 @@ class Storage:
     name: str
     scope: Scope
     source: ir.Source | None
-    overlaps_itself: bool = False
+    unwritable: str = ""  # the reason, if it cannot be written
     shadow: ir.Buffer | None = None  # of a declared tensor: true where it is written
     is_written: bool = False
 
@@ -88,10 +88,14 @@ class Place:
     def region(self) -> Region:
         starts, lengths = map(current().linear, self.starts), map(current().linear, self._lengths())
         spans = tuple((start, start + length) for start, length in zip(starts, lengths, strict=True))
-        return Region(self.storage.buffer, self.layout, spans)
+        return Region(self.storage.buffer, self.layout, self.strides, spans)
 
     def _lengths(self) -> list[Size]:
         return [self.valid[self.axes.index(axis)] if axis in self.axes else 1 for axis in range(len(self.layout))]
+
+    def valid_along(self, axis: int, size: int) -> Size:
+        """Of an axis once it is broadcast to `size`."""
+        return self.valid[axis] * (size // self.shape[axis])
 
     def narrowed(self, valid: Sequence[Size]) -> Place:
         return replace(self, valid=tuple(valid))
@@ -137,7 +141,7 @@ class Place:
         if storage.shadow is None or builder.is_written(region):
             return
         message = f"{storage.name} is read where it was never written"
-        if not storage.is_written and not builder.is_conditional:
+        if not storage.is_written and builder.is_surely_reached and all(builder.at_most(1, n) for n in self.valid):
             raise UnwrittenError(f"{message}. Start it with pypto.zeros or pypto.full")
         builder.unread_shadows.discard(storage.shadow)
         fail_if(~(self.ref(storage.shadow).load() if touched is None else touched).min(), UnwrittenError, message)
@@ -154,8 +158,8 @@ class Place:
 
     def store(self, value: tl.Operand) -> None:
         builder, storage, region = current(), self.storage, self.region()
-        if storage.overlaps_itself:
-            raise ShapeError(f"{storage.name} is written, but several of its elements share one address")
+        if storage.unwritable:
+            raise ShapeError(f"{storage.name} is written, but {storage.unwritable}")
         builder.note_access(region, storage.scope, writes=True)
         storage.is_written = True
         self.ref().store(tl.as_tile(value).to(storage.dtype))

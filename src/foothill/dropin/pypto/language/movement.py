@@ -55,6 +55,7 @@ def reshape(input: Tensor, shape: Sequence[int]) -> Tensor:
         return Tensor.of(place.arranged([None if size == 1 else long.pop(0) for size in sizes]))
     if not place.is_dense_whole:
         place = copied(place)
+        place.storage.unwritable = "it is a copy that reshape made. Write to the original, or to a pypto.clone"
     return Tensor.of(Place.whole(place.storage, sizes).narrowed(_valid_after_reshape(place, sizes)))
 
 
@@ -119,7 +120,7 @@ def expand_clone(input: Tensor, shape: Sequence[int]) -> Tensor:
     ):
         raise ShapeError(f"cannot expand {input.shape} to {list(sizes)}")
     kept = [own == size for own, size in zip(place.shape, sizes, strict=True)]
-    valid = [place.valid[axis] if kept[axis] else size for axis, size in enumerate(sizes)]
+    valid = [place.valid_along(axis, size) for axis, size in enumerate(sizes)]
     tile = place.narrowed([valid[axis] if kept[axis] else 1 for axis in range(len(sizes))]).load()
     return Tensor.of(computed(tile.expand(valid), place.dtype, sizes, valid))
 

@@ -9,19 +9,21 @@ from dataclasses import dataclass, replace
 from foothill.kernel import ir
 from foothill.kernel import language as tl
 from foothill.kernel.affine import Linear, Prover
+from foothill.runtime.tape import dense_strides
 
 
 @dataclass(frozen=True)
 class Region:
-    """A box in a buffer that is seen as a tensor of shape `layout`."""
+    """A box in a buffer that is seen as a tensor of shape `layout` with `strides`."""
 
     buffer: ir.Buffer
     layout: tuple[int, ...]
+    strides: tuple[int, ...]
     spans: tuple[tuple[Linear, Linear], ...]  # start and end on each axis
 
     @staticmethod
     def whole(buffer: ir.Buffer, layout: tuple[int, ...]) -> Region:
-        return Region(buffer, layout, tuple((Linear(0), Linear(size)) for size in layout))
+        return Region(buffer, layout, dense_strides(layout), tuple((Linear(0), Linear(size)) for size in layout))
 
     def with_span(self, axis: int, start: Linear, end: Linear) -> Region:
         return replace(self, spans=(*self.spans[:axis], (start, end), *self.spans[axis + 1 :]))
@@ -104,7 +106,7 @@ def is_parallel(prover: Prover, loop: ir.Loop, touched: Iterable[Region], writte
 
 def _are_apart(prover: Prover, index: ir.Index, varies: Callable[[ir.Value], bool], regions: list[Region]) -> bool:
     """An element must tell which iteration touches it: by the counter itself, or by its quotient and remainder."""
-    if any(region.layout != regions[0].layout for region in regions):
+    if len({(region.layout, region.strides) for region in regions}) > 1:
         return False
     told: set[ir.Value] = set()
     for axis, (start, _) in enumerate(regions[0].spans):

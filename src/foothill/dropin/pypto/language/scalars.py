@@ -15,11 +15,16 @@ from foothill.kernel import language as tl
 from foothill.kernel.tiles import Size, from_dim, to_dim
 
 
+def _counted(tile: tl.Tile) -> tl.Tile:
+    """In arithmetic, a truth value is 0 or 1, as in Python."""
+    return tl.Tile(tile.to(torch.int64).value, weak=True) if tile.dtype == torch.bool else tile
+
+
 def _method(combine: Callable[[Any, Any], tl.Tile], swap: bool = False) -> Callable[[SymbolicScalar, Any], Any]:
     def method(self: SymbolicScalar, other: Any) -> Any:
         if not is_scalar(other):
             return NotImplemented
-        operands = (self.tile, operand(other))
+        operands = (self.tile if combine in (operator.and_, operator.or_) else _counted(self.tile), operand(other))
         return SymbolicScalar(combine(*operands[:: -1 if swap else 1]))
 
     return method
@@ -50,7 +55,7 @@ class SymbolicScalar:
         return SymbolicScalar(tl.maximum(self.tile, operand(other)))
 
     def __neg__(self) -> SymbolicScalar:
-        return SymbolicScalar(-self.tile)
+        return SymbolicScalar(-_counted(self.tile))
 
     def __abs__(self) -> SymbolicScalar:
         return SymbolicScalar(abs(self.tile))
@@ -132,7 +137,7 @@ def smaller(first: Size, second: Size) -> Size:
     builder = current()
     for one, other in sorted([(first, second), (second, first)], key=lambda pair: not isinstance(pair[0], int)):
         # A target sizes its scratch memory by ranges alone, so the range must not grow.
-        highest = [builder.prover.range(to_dim(size))[1] for size in (one, other)]
+        highest = [builder.bounds.range(to_dim(size))[1] for size in (one, other)]
         if highest[0] <= highest[1] and builder.at_most(one, other):
             return one
     return tl.minimum(first, second)

@@ -179,7 +179,7 @@ def broadcast(name: str, operands: Sequence[Operand]) -> tuple[list[Any], list[i
         if any(place.shape[axis] not in (1, shape[-1]) for place in present):
             shapes = " and ".join(str(list(place.shape)) for place in places)
             raise ShapeError(f"{name} cannot broadcast shapes {shapes}")
-        valid.append(functools.reduce(smaller, [p.valid[axis] for p in present if p.shape[axis] == shape[-1]]))
+        valid.append(functools.reduce(smaller, [place.valid_along(axis, shape[-1]) for place in present]))
 
     def load(place: Place) -> tl.Tile:
         axes = range(-len(place.shape), 0)
