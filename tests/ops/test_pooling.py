@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 import torch_npu  # noqa: F401
+from mindiesd.compilation import MindieSDBackend
 from torch.nn import functional
 
 
@@ -32,3 +33,13 @@ def test_other_calls_are_left_to_torch():
         functional.max_pool2d(moved, 2, padding=2)
     gradients = [torch.autograd.grad(functional.max_pool2d(y, 2).sum(), y)[0] for y in (x, moved.requires_grad_())]
     assert torch.equal(gradients[0], gradients[1].cpu())
+
+
+@pytest.mark.parametrize("indices", [False, True])
+def test_a_graph_works_out_indices_only_if_they_are_read(indices):
+    x = torch.randn(1, 8, 9, 9)
+    pool = torch.nn.MaxPool2d(3, 2, 1, return_indices=indices)
+    with torch.autograd.profiler.profile() as profile:
+        got = torch.compile(pool, backend=MindieSDBackend())(x.npu())
+    assert ("max_pool" in {event.name for event in profile.function_events}) != indices
+    torch.testing.assert_close(got, pool(x), rtol=0, atol=0, check_device=False)

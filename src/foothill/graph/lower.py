@@ -18,7 +18,7 @@ from foothill.graph.strides import Ints, channels_last, dense, is_dense, order_o
 from foothill.graph.trace import Trace, find, replace
 from foothill.graph.weights import WeightCopies
 from foothill.ops.copy import copy
-from foothill.ops.registry import TAKES_EPILOGUE, Epilogue
+from foothill.ops.registry import FIRST_RESULT_ONLY, TAKES_EPILOGUE, Epilogue
 from foothill.runtime.schemas import leaves
 from foothill.runtime.tape import AtenCall, TapeBuilder, View
 
@@ -194,6 +194,9 @@ class _Lowerer:
         if call.lowering and self._fuses and call.op in TAKES_EPILOGUE and (only := results[0]) and only.numel:
             out = self._tape.empty(only.dtype, only.shape, layout.choose(only, _natural_strides(only)))
             returned = call.lowering(self._tape, *args, **kwargs, out=out, epilogue=None)
+        if self._fuses and call.op in FIRST_RESULT_ONLY and results[0] and not any(results[1:]):
+            first = FIRST_RESULT_ONLY[call.op](self._tape, *args, **kwargs)
+            returned = first if first is NotImplemented else (first, *results[1:])
         if call.lowering and returned is NotImplemented:
             returned = call.lowering(self._tape, *args, **kwargs)
         if returned is NotImplemented:

@@ -10,7 +10,7 @@ from foothill.kernel import language as tl
 from foothill.ops.convolution.operators import is_channels_last
 from foothill.ops.copy import contiguous
 from foothill.ops.matmul.blocks import FLOAT_TYPES
-from foothill.ops.registry import lowers
+from foothill.ops.registry import FIRST_RESULT_ONLY, lowers
 from foothill.runtime.tape import TapeBuilder, View
 
 MOST_TAPS = 16  # they are unrolled
@@ -67,3 +67,6 @@ def max_pool2d(
     max_pool.launch(tape, source if x.strides[1] == 1 else contiguous(tape, source), out, strides, padding, taps=taps)
     out = out.permute((0, 3, 1, 2))
     return out if is_channels_last(x) else contiguous(tape, out)
+
+
+FIRST_RESULT_ONLY[torch.ops.aten.max_pool2d_with_indices.default] = max_pool2d

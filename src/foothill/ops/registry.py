@@ -29,6 +29,9 @@ TAKES_EPILOGUE: set[OpOverload] = set()
 # These kernels are blocked for a CPU's caches. On a GPU, torch reaches cuBLAS, cuDNN and its flash attention instead.
 _LEFT_TO_LIBRARIES = ("foothill.ops.matmul", "foothill.ops.convolution", "foothill.ops.attention")
 
+# Lowerings that give only an operator's first result. A graph takes them where it needs no other.
+FIRST_RESULT_ONLY: dict[OpOverload, Lowering] = {}
+
 
 class Epilogue(NamedTuple):
     """Pointwise work to do on a result before it is stored: `function(float32 or int32 tile, *operands as tiles)`."""
