@@ -70,6 +70,14 @@ def test_random_programs_replay_to_the_bits_of_eager_calls(seed):
         torch.testing.assert_close([output.cpu() for output in outputs], on_cpu, rtol=1e-2, atol=1e-2)
 
 
+def test_lazy_conjugates_and_negations_are_applied():
+    z = torch.zeros(2, dtype=torch.complex64, device="npu")
+    graph, results = captured(lambda: (z * z.conj(), z.conj().imag + 1))
+    z.copy_(torch.tensor([3 + 4j, 1j]))
+    graph.replay()
+    assert [result.tolist() for result in results] == [[25, 1], [-3, 0]]
+
+
 def test_replay_runs_no_python_for_each_operator_and_keeps_no_temporaries():
     x = torch.ones(256, 256, device="npu")
 

@@ -21,7 +21,7 @@ from foothill.runtime.tape import Tape
 # The operators whose host arguments `Graph.update` can change.
 _UPDATABLE = {"npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2", "_npu_paged_attention"}
 # Operators that have an aclop kernel, which the card takes when jit is on or an input has an internal format.
-_WITH_ACLOP = {"add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "exp", "gelu", "_softmax", "sum", "mean"}
+_WITH_ACLOP = {"add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "exp", "_softmax", "sum", "mean"}
 
 
 class _Capture(RecordingQueue):

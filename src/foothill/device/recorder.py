@@ -77,6 +77,9 @@ class Recorder:
         written = written_arguments(call, in_order(call, args, kwargs))
         if call.overloadpacket is not aten.copy_:
             args, kwargs = tree_map_only(torch.Tensor, _by_value_if_on_host, (args, kwargs))
+        if any(tensor.is_conj() or tensor.is_neg() for tensor in written):
+            raise NotImplementedError("foothill cannot capture a write to a lazily conjugated or negated tensor")
+        args, kwargs = tree_map_only(torch.Tensor, self._resolved, (args, kwargs))
         tensors = _tensors(args, kwargs)
         if call.overloadpacket in _OVERWRITE and not _overlap(written, tensors):
             self._note_overwritten(args[0])
@@ -123,9 +126,13 @@ class Recorder:
                 found[slot in written].append(slot.tensor)
         return found
 
+    def _resolved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tape's views have no conjugate or negative bit, so apply those first."""
+        if tensor.is_conj():
+            return self.add(aten._conj_physical.default, (tensor.conj(),), {})
+        return self.add(aten.neg.default, (torch._neg_view(tensor),), {}) if tensor.is_neg() else tensor
+
     def _view(self, tensor: torch.Tensor) -> View:
-        if tensor.is_conj() or tensor.is_neg():
-            raise NotImplementedError("foothill cannot capture a lazily conjugated tensor: call resolve_conj() first")
         storage = tensor.untyped_storage()
         known = storage._cdata in self._buffers
         buffer = self._buffers[storage._cdata] if known else self._track(storage, Slot(SlotKind.CONSTANT))
@@ -149,7 +156,8 @@ class Recorder:
     def _note_overwritten(self, tensor: torch.Tensor) -> None:
         """`torch.empty` is never seen here, but a storage that is first written whole can be a temporary too."""
         storage = tensor.untyped_storage()
-        whole = tensor.nbytes == storage.nbytes() and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
+        by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        whole = tensor.nbytes == storage.nbytes() and tensor.permute(by_stride).is_contiguous()
         if whole and storage._cdata not in self._buffers and _is_only_owner(tensor):
             self._track(storage, Slot(SlotKind.FRESH, storage.nbytes()))
             self._note_outside(tensor)

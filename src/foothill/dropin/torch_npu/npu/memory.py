@@ -72,9 +72,8 @@ def empty_cache() -> None:
         torch.accelerator.empty_cache()
 
 
-def host_empty_cache() -> None:
-    if core.is_initialized():
-        torch._C._accelerator_emptyHostCache()
+# One allocator serves the devices and pinned memory, and it frees the idle blocks of both at once.
+host_empty_cache = empty_cache
 
 
 def host_memory_stats_as_nested_dict() -> dict[str, dict[str, int]]:
