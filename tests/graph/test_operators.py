@@ -167,6 +167,15 @@ def test_a_long_chain_after_a_product_is_cut_safely(fuse):
     assert_matches_float64(fuse(function, *inputs)[0], function, inputs, 1e-5)
 
 
+def test_what_two_pieces_read_is_computed_before_the_first(fuse):
+    def function(x):
+        shared = x.exp()
+        return torch.cat([torch.stack([shared, -shared], -1).flatten(), shared.softmax(0).repeat(2)]).flip(0), shared
+
+    inputs = (torch.randn(20),)
+    assert_matches_float64(fuse(function, *inputs)[0], function, inputs, 1e-5)
+
+
 def test_empty_tensors_and_reinterpreted_bytes(fuse):
     def function(x, empty):
         doubled = x.T * 2

@@ -60,7 +60,25 @@ def unary(rng, x):
             lambda t: torch.stack([t, -t], -1).flatten(-2) if t.numel() < 10_000 else t,
             lambda t: t.cumsum(axis) / t.shape[axis],
             lambda t: t + torch.arange(t.shape[-1], dtype=t.dtype, device=t.device) / t.shape[-1],
-            lambda t: t @ t.new_full((t.shape[-1], 8), 1 / t.shape[-1]),
+        ]
+    )
+
+
+def layer(rng, x):
+    """What has a kernel and a layout of its own."""
+
+    def weight(t, *shape):
+        return (torch.arange(math.prod(shape), device=t.device) % 7 - 3).to(t.dtype).view(shape) / math.prod(shape[1:])
+
+    if x.ndim != 4 or x.shape[1] > 64:
+        return lambda t: F.linear(t, weight(t, 6, t.shape[-1]), weight(t, 6))
+    return rng.choice(
+        [
+            lambda t: F.conv2d(t, weight(t, 4, t.shape[1], 3, 3), padding=1),
+            lambda t: F.conv2d(t, weight(t, t.shape[1], t.shape[1], 1, 1)),
+            lambda t: F.max_pool2d(t, 3, 2, 1),
+            lambda t: F.group_norm(t, math.gcd(2, t.shape[1]), eps=0.5) if t.numel() > 8 else t,
+            lambda t: F.interpolate(t, scale_factor=2) if t.numel() < 10_000 else t,
         ]
     )
 
@@ -79,6 +97,7 @@ def binary(rng, x):
             lambda a, b: a + fitted(b, a),
             lambda a, b: a * fitted(b, a).sigmoid(),
             lambda a, b: torch.maximum(a, fitted(b, a)),
+            lambda a, b: torch.stack([fitted(b, a).expand_as(a), a], axis).flatten(axis, axis + 1)[..., :2000],
             lambda a, b: torch.cat([a, fitted(b, a).expand_as(a)], axis) if a.numel() < 10_000 else a,
         ]
     )
@@ -99,10 +118,10 @@ def write(rng, x):
 def random_program(rng, inputs):
     """Steps as (function, positions of its operands), and the positions to return."""
     values, steps = [tensor.clone() for tensor in inputs], []
-    for _ in range(rng.randint(3, 12)):
+    for _ in range(rng.randint(3, 16)):
         first, second = max(rng.choices(range(len(values)), k=3)), rng.randrange(len(values))
         x = values[first]
-        (make,) = rng.choices([view, unary, binary, write], [4, 5, 4, 0 if 0 in x.stride() else 1.5])
+        (make,) = rng.choices([view, unary, layer, binary, write], [4, 5, 2, 5, 0 if 0 in x.stride() else 1.5])
         steps.append((make(rng, x), (first, second) if make in (binary, write) else (first,)))
         values.append(steps[-1][0](*(values[position] for position in steps[-1][1])))
     return steps, [len(values) - 1, *rng.sample(range(len(values)), rng.randrange(3))]

@@ -18,6 +18,8 @@ ENOUGH_TASKS = 8
 SMALL_TASK = 32_768  # elements; below this, threads would gain nothing
 LARGEST_TASK = 1 << 17  # elements; above this, a task's rows leave the cache
 
+Position = tuple[int, int]  # of the node, and of the nest among those that fill it
+
 
 @dataclass(eq=False)
 class Fixed:
@@ -31,7 +33,7 @@ class Fixed:
 class Group:
     nests: list[Nest]
     rank: int  # the nests have this many leading axes in common
-    position: int
+    position: Position
     private: set[Slot] = field(default_factory=set)  # stored and loaded by this group alone
 
     @property
@@ -42,10 +44,10 @@ class Group:
 def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group | Fixed]:
     """Each list of nests fills one node. Going backwards, it joins the first of its readers if it can."""
     readers: dict[Slot, list[Group | None]] = {}  # None is a fixed step
-    first_read: dict[Slot, tuple[int, Group | None]] = {}
+    first_read: dict[Slot, tuple[Position, Group | None]] = {}
     ordered: list[Group | Fixed] = []
 
-    def note(slot: Slot, position: int, reader: Group | None) -> None:
+    def note(slot: Slot, position: Position, reader: Group | None) -> None:
         readers.setdefault(slot, []).append(reader)
         if slot not in first_read or position < first_read[slot][0]:
             first_read[slot] = position, reader
@@ -54,16 +56,16 @@ def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group
         if isinstance(item, Fixed):
             ordered.append(item)
             for slot in item.reads:
-                note(slot, position, None)
+                note(slot, (position, 0), None)
             continue
         slot = item[0].store.slot
-        host = first_read.get(slot, (0, None))[1]
+        host = first_read[slot][1] if slot in first_read else None
         if host is not None and _may_move(item, host) and _join(item, host):
             if slot not in outputs and all(reader is host for reader in readers[slot]):
                 host.private.add(slot)
             hosts = [host] * len(item)
         else:
-            hosts = [Group([nest], sum(map(bool, nest.store.strides)), position) for nest in item]
+            hosts = [Group([nest], sum(map(bool, nest.store.strides)), (position, i)) for i, nest in enumerate(item)]
             ordered += reversed(hosts)
         for nest, reader in zip(item, hosts, strict=True):
             for load in nest.loads:
