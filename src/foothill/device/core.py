@@ -24,6 +24,7 @@ MAX_DEVICES = 16
 _library = torch.library.Library("aten", "IMPL")
 _failure: str | None = "the npu device is not active: import torch_npu"
 _activated = False
+_fractions = [1.0] * MAX_DEVICES  # of each device's memory that the process may use
 _ids: list[int] | None = None  # of the visible devices, once the first use has fixed them
 
 
@@ -88,8 +89,17 @@ def _visible_ids() -> list[int]:
 
 
 def _size_memory() -> None:
-    for index in range(MAX_DEVICES):
-        set_memory_limit(index, chips.current().memory)
+    for index, fraction in enumerate(_fractions):
+        native().set_memory(index, chips.current().memory, int(fraction * chips.current().memory))
+
+
+def _configured_fraction() -> float:
+    """The one setting of the card's allocator that is no matter of tuning."""
+    settings = (item.partition(":") for item in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").split(","))
+    text = {name.strip(): value.strip() for name, _, value in settings}.get("per_process_memory_fraction", "1")
+    if not re.fullmatch(r"\d*\.?\d+", text) or float(text) > 1:
+        raise RuntimeError(f"per_process_memory_fraction in PYTORCH_NPU_ALLOC_CONF must be from 0 to 1, not {text!r}")
+    return float(text)
 
 
 def is_active() -> bool:
@@ -108,6 +118,8 @@ def require() -> None:
             raise RuntimeError(_failure)
         if device_count() == 0:
             raise RuntimeError("there is no npu device: see ASCEND_RT_VISIBLE_DEVICES and FOOTHILL_DEVICES")
+        _fractions[:] = [_configured_fraction()] * MAX_DEVICES
+        _size_memory()
         _ids = _visible_ids()
 
 
@@ -123,6 +135,13 @@ def physical_id(index: int) -> int:
     return _visible_ids()[index]
 
 
-def set_memory_limit(index: int, nbytes: int) -> None:
-    """Allocations on that device beyond `nbytes` raise torch.OutOfMemoryError."""
-    native().set_memory(index, chips.current().memory, nbytes)
+def memory_fraction(index: int) -> float:
+    require()
+    return _fractions[index]
+
+
+def set_memory_fraction(index: int, fraction: float) -> None:
+    """Allocations beyond that share of the device's memory raise torch.OutOfMemoryError."""
+    require()
+    _fractions[index] = fraction
+    _size_memory()

@@ -23,7 +23,13 @@ import os, sys, pytest, torch, torch_npu
 assert not {"torch._dynamo", "torch_npu.profiler", "torch_npu.npu.graphs"} & set(sys.modules)
 assert torch.npu is torch_npu.npu and torch.npu.device_count() == 1 and not torch.npu.is_initialized()
 os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1,4,5"
+os.environ["PYTORCH_NPU_ALLOC_CONF"] = "per_process_memory_fraction:2"
+with pytest.raises(RuntimeError, match="from 0 to 1, not '2'"):
+    torch.npu.init()
+os.environ["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True, per_process_memory_fraction:0.01"
 x = torch.ones(1024, device="npu:2")
+with pytest.raises(torch.OutOfMemoryError):
+    torch.empty(1 << 30, device="npu:1")
 os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "0"
 assert torch.npu.is_initialized() and torch.npu.device_count() == 3
 assert [torch.npu.memory_allocated(index) for index in range(3)] == [0, 0, 4608]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch_npu.npu.utils import Device, _existing_index
 
-from foothill.card import chips
 from foothill.device import core
 from foothill.runtime.glue import native
 
@@ -22,7 +21,6 @@ _SUMMARY_ROWS = {
     "active": "Active allocs",
     "segment": "NPU reserved segments",
 }
-_fractions: dict[int, float] = {}
 _raw_allocations: dict[int, torch.UntypedStorage] = {}
 
 
@@ -118,15 +116,11 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
         raise TypeError(f"Invalid type for fraction argument, must be float, not {type(fraction).__name__}")
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-    _fractions[index] = fraction
-    core.set_memory_limit(index, int(fraction * chips.current().memory))
+    core.set_memory_fraction(index, fraction)
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
-    return _fractions.get(_existing_index(device), 1.0)
-
-
-chips.on_change.append(_fractions.clear)  # a new chip starts with all of its memory
+    return core.memory_fraction(_existing_index(device))
 
 
 def caching_allocator_alloc(size: int, device: Device = None, stream: torch.Stream | int | None = None) -> int:
