@@ -67,7 +67,7 @@ class Kernel:
     def __init__(self, body: FunctionType, annotations: dict[str, Any], profiles: bool) -> None:
         self._pypto_body, self._annotations, self._profiles = body, annotations, profiles
         self._known: _Specialisations | None = None
-        self._bindings: Bindings
+        self._bindings: Bindings | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__wrapped__"):
@@ -98,8 +98,10 @@ class Kernel:
 
     @never_compiled
     def _current(self) -> _Specialisations:
-        if self._known is None or self._bindings.have_changed():
-            key, self._bindings = self._fingerprint(), Bindings(self._pypto_body)
+        if self._known is None or self._bindings is None or self._bindings.have_changed():
+            key = self._fingerprint()
+            if self._known or key is None:  # many kernels are called only once, and the key can tell a change till then
+                self._bindings = Bindings(self._pypto_body)
             self._known = _Specialisations(None) if key is None else _shared(key)
         return self._known
 

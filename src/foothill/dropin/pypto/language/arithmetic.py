@@ -173,8 +173,8 @@ def _multiply_each(left: Place, right: Place, result: Place) -> Place:
 
     def multiply(at: tuple[tl.Tile, ...]) -> None:
         if len(at) == len(result.shape) - 2:
-            factors = [place.ref()[at].load().to(place.dtype) for place in (left, right)]
-            return result.ref()[at].store(tl.dot(*factors))
+            first, second = (place.ref()[at].load().to(place.dtype) for place in (left, right))
+            return result.ref()[at].store(tl.dot(first, second))
         for index in tl.parallel(result.valid[len(at)]):
             multiply((*at, index))
 
