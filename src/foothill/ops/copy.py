@@ -10,11 +10,16 @@ from foothill.ops.tiling import coalesce, fill_tile, grow_tile, memory_order
 from foothill.runtime.tape import TapeBuilder, View
 
 RUN_BYTES = 512  # that a tile reads, and writes, without a jump
-TILE_BYTES = 16 << 10
+TILE_BYTES = 32 << 10
 SHORT_ROW_RUNS = (64, 2048)  # written and read, where rows move whole: reading is then what waits
 FAR_BYTES = 1024
 STAGED_BYTES = 1 << 20  # a smaller copy stays in the second cache
-SHORT_ROWS = (8, 16, 32)  # the card's formats end in these, and a known length saves the loop around each row
+SHORT_ROWS = (
+    8,
+    16,
+    32,
+    64,
+)  # heads and the card's formats end in these, and a known length saves the loop around each row
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -69,9 +74,9 @@ def _stages(source: View, target: View) -> tuple[int, ...]:
     axis = source.strides.index(1) if 1 in source.strides else last
     if axis == last or target.strides[last] != 1 or source.dtype != target.dtype or target.numel * size < STAGED_BYTES:
         return ()
-    if target.shape[last] < 16 or target.strides[axis] * size < FAR_BYTES:
+    if min(target.shape[axis], target.shape[last]) < 16 or target.strides[axis] * size < FAR_BYTES:
         return ()
-    return (axis, last) if target.shape[axis] >= 16 and source.strides[last] * size >= FAR_BYTES else (last,)
+    return (axis, last) if source.strides[last] * size >= FAR_BYTES else (last,)
 
 
 def contiguous(tape: TapeBuilder, source: View, dtype: torch.dtype | None = None) -> View:

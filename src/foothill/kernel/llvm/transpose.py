@@ -4,7 +4,7 @@ import torch
 
 from foothill.kernel import ir
 from foothill.kernel.llvm.access import read, write
-from foothill.kernel.llvm.assembly import Assembly, Reg
+from foothill.kernel.llvm.assembly import Assembly, Reg, constant
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator
 from foothill.kernel.lowering.layouts import dense_axis
 
@@ -23,22 +23,15 @@ def emit_transposing_copy(code: Evaluator, source: ir.Window, target: ir.Window)
     def square(point: list[Reg], height: Reg | None, width: Reg | None) -> None:
         """`height` vectors of `width` elements become `width` vectors of `height`. None is the full side."""
 
-        def vectors(
-            window: ir.Window, step: Reg, count: Reg | None, length: Reg | None
-        ) -> list[tuple[str, Reg | None]]:
-            first = code.address(window, point)
-            addresses = [asm.advance(first, asm.binary("mul", step, i), dtype) for i in range(side)]
-            if count is None or length is None:
-                return [(address, None) for address in addresses]
-            lengths = [asm.select(asm.binary("icmp sgt", count, i), length, 0) for i in range(side)]
-            return [(address, asm.first_lanes(n, side)) for address, n in zip(addresses, lengths, strict=True)]
-
-        loaded = [
-            read(asm, address, dtype, side, mask) for address, mask in vectors(source, source_step, height, width)
-        ]
-        targets = vectors(target, target_step, width, height)
-        for (address, mask), value in zip(targets, transposed(asm, loaded), strict=True):
-            write(asm, address, value, mask)
+        first = code.address(source, point)
+        # Past the last row the last is read again, which is cheaper than a mask for each.
+        lines = [constant(i) if height is None else asm.minimum(asm.binary("sub", height, 1), i) for i in range(side)]
+        addresses = [asm.advance(first, asm.binary("mul", source_step, line), dtype) for line in lines]
+        read_mask, write_mask = (count and asm.first_lanes(count, side) for count in (width, height))
+        first = code.address(target, point)
+        for i, value in enumerate(transposed(asm, [read(asm, at, dtype, side, read_mask) for at in addresses])):
+            with asm.when(constant(True, torch.bool) if width is None else asm.binary("icmp sgt", width, i)):
+                write(asm, asm.advance(first, asm.binary("mul", target_step, i), dtype), value, write_mask)
 
     outer = [1 if axis in (along, across) else size for axis, size in enumerate(target.shape)]
     with code.loops(outer) as point, code.loop(ZERO, columns, side) as column, code.loop(ZERO, rows, side) as row:
