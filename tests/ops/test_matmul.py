@@ -77,7 +77,7 @@ def test_products_of_any_size(dtype, right_layout):
         (torch.mv, [(20, 133), (133,)], {}),
         (torch.addmv, [(), (20, 133), (133,)], {"beta": 2}),
         (functional.linear, [(2, 10, 33), (70, 33), (70,)], {}),
-        (lambda a, b: torch.mm(a, b, out=a.new_empty(20, 70)), [(20, 33), (33, 70)], {}),
+        (lambda a, b: torch.mm(a, b, out=a.new_empty(70, 25).t()[:20]), [(20, 33), (33, 70)], {}),
     ],
 )
 def test_every_operator(function, shapes, scales):
@@ -190,3 +190,20 @@ def test_a_graph_scales_an_int8_product_in_its_epilogue():
         got = compiled(*moved)
     assert {"matmul", "fused"} & {event.name for event in profile.function_events} == {"matmul"}
     assert torch.equal(got.cpu(), (x.double() @ weight.double().t()).float() * scale)
+
+
+@torch.no_grad()
+@foothill.ignore("cpu-fallback")
+def test_torchs_fused_transformer_layer_multiplies_float16_as_float32():
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval().half().float()
+    x, hidden = torch.randn(2, 20, 64).half(), torch.arange(20).expand(2, -1) > 15
+    calls = [
+        lambda x, hidden: layer(x, src_key_padding_mask=hidden),
+        lambda x, hidden: layer.self_attn(x, x, x, key_padding_mask=hidden),
+        lambda x, _: layer.self_attn(x, x, x, need_weights=False)[0],
+    ]
+    expected = [torch.utils._pytree.tree_map(torch.Tensor.half, call(x.float(), hidden)) for call in calls]
+    layer.half().npu()
+    got = [call(x.npu(), hidden.npu()) for call in calls]
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, check_device=False)

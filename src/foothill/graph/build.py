@@ -16,7 +16,7 @@ from foothill.graph.results import Layout
 from foothill.graph.trace import Call, Symbol, Trace, find, replace
 from foothill.kernel.pointwise import DTYPES
 from foothill.ops.registry import LOWERINGS
-from foothill.runtime.tape import View
+from foothill.runtime.tape import View, may_overlap
 
 _CASTS = (torch.ops.aten.copy, torch.ops.aten.fill, torch.ops.aten.masked_fill)  # they promote no type
 
@@ -106,7 +106,7 @@ class _Builder:
         operands = [item for item in args[0] if item.numel] if op is torch.ops.aten.cat.default else args
         if not all(map(_is_fusible, find((operands, kwargs), (Strided, complex, int)))):
             return False
-        if strides.may_overlap(out.shape, out.strides) if in_place else not strides.is_dense(out.shape, out.strides):
+        if may_overlap(out.shape, out.strides) if in_place else not strides.is_dense(out.shape, out.strides):
             return False
         if (
             in_place

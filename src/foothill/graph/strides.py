@@ -50,15 +50,6 @@ def is_dense(shape: Ints, strides: Ints) -> bool:
     return same(shape, strides, dense(shape, order_of(strides)))
 
 
-def may_overlap(shape: Ints, strides: Ints) -> bool:
-    reach = 0
-    for stride, size in sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1):
-        if stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
-
-
 def footprint(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The number of elements, not counting repeats."""
     return math.prod([size for size, stride in zip(shape, strides, strict=True) if stride])

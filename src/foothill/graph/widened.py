@@ -21,21 +21,26 @@ _OPERATORS = (
     *(aten._upsample_bicubic2d_aa.default, aten._upsample_bicubic2d_aa_backward.default),
     *(aten.multilabel_margin_loss_forward.default, aten.multilabel_margin_loss_backward.default),
 )
+# The CPU has these, but on its own float16 products, which are far below peak.
+_SLOW_IN_FLOAT16 = (aten._transformer_encoder_layer_fwd.default, aten._native_multi_head_attention.default)
 
 
 def _in_float32(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     wide = replace(args, torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor)
     result = op(*wide, **kwargs)
+    if op is aten._native_multi_head_attention.default and not args[10]:  # with no need_weights, there are none
+        result = result[0], None
     if op._schema.is_mutable:
         return args[0].copy_(result)
     return replace(result, torch.Tensor, lambda tensor: tensor.to(args[0].dtype))
 
 
-def _lower(op: OpOverload, tape: TapeBuilder, *args: Any, **kwargs: Any) -> Any:
+def _lower(op: OpOverload, narrow: tuple[torch.dtype, ...], tape: TapeBuilder, *args: Any, **kwargs: Any) -> Any:
     dtypes = {view.dtype for view in args if isinstance(view, View) and view.dtype.is_floating_point}
-    if dtypes != {args[0].dtype} or args[0].dtype not in HALF_TYPES:
+    if dtypes != {args[0].dtype} or args[0].dtype not in narrow:
         return NotImplemented
     return lower_composition(tape, functools.partial(_in_float32, op), args, kwargs)
 
 
-LOWERINGS.update({op: functools.partial(_lower, op) for op in _OPERATORS})
+LOWERINGS.update({op: functools.partial(_lower, op, HALF_TYPES) for op in _OPERATORS})
+LOWERINGS.update({op: functools.partial(_lower, op, (torch.float16,)) for op in _SLOW_IN_FLOAT16})

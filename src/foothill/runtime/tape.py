@@ -24,6 +24,16 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may share a place."""
+    reach = 0
+    for stride, size in sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1):
+        if stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 class SlotKind(enum.Enum):
     INPUT = enum.auto()  # starts at the data pointer of a tensor that each replay is given
     CONSTANT = enum.auto()  # starts at the data pointer of a tensor that the tape keeps alive

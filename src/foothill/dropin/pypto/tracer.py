@@ -18,7 +18,7 @@ from foothill.kernel import ir
 from foothill.kernel import language as tl
 from foothill.kernel.rewrite import filtered
 from foothill.kernel.verify import verify
-from foothill.runtime.tape import dense_strides
+from foothill.runtime.tape import dense_strides, may_overlap
 
 
 class Layout(NamedTuple):
@@ -43,7 +43,9 @@ class Tracer:
     def tensor_argument(self, name: str, layout: Layout) -> Place:
         buffer, shape = ir.Buffer(name, layout.dtype), static_shape(layout.shape)
         storage = Storage(Kind.GIVEN, buffer, layout.dtype, f"`{name}`", self.builder.scopes[0], None)
-        storage.unwritable = "several of its elements share one address" if _may_overlap_itself(layout) else ""
+        storage.unwritable = (
+            "several of its elements share one address" if may_overlap(layout.shape, layout.strides) else ""
+        )
         self._arguments.append(Parameter(name, buffer, shape, layout.strides))
         return Place.whole(storage, shape, layout.strides)
 
@@ -118,12 +120,3 @@ def check_declared(
         want not in (DYNAMIC, got) for want, got in zip(declared.dims, shape, strict=True)
     ):
         raise ShapeError(f"{what} is declared with shape {declared.shape}, but has shape {list(shape)}", source)
-
-
-def _may_overlap_itself(layout: Layout) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False

@@ -84,6 +84,12 @@ def forward(
     return out
 
 
+@lowers(aten._convolution.default)
+def forward_from_script(tape: TapeBuilder, *arguments: Any) -> Any:
+    """What traced TorchScript calls. Its last arguments are switches for cuDNN."""
+    return forward(tape, *arguments[:9])
+
+
 @lowers(aten.convolution_backward.default)
 def backward(tape: TapeBuilder, gradient: View, x: View, weight: View, bias_shape: Any, *arguments: Any) -> Any:
     *arguments_of_forward, wanted = arguments

@@ -11,7 +11,7 @@ from foothill.ops.matmul.blocks import FLOAT_TYPES
 from foothill.ops.matmul.product import FEW_ROWS, product
 from foothill.ops.matmul.result import Result
 from foothill.ops.registry import Epilogue, lowers, takes_epilogue
-from foothill.runtime.tape import TapeBuilder, View, dense_strides
+from foothill.runtime.tape import TapeBuilder, View, dense_strides, may_overlap
 
 aten = torch.ops.aten
 
@@ -132,7 +132,7 @@ def addbmm(tape: TapeBuilder, bias: View, left: View, right: View, **scales: Any
 
 
 def _is_writable(out: View, like: View) -> bool:
-    return out.dtype == like.dtype and out.is_contiguous()
+    return out.dtype == like.dtype and not may_overlap(out.shape, out.strides)
 
 
 def _lower_writing_forms(name: str, lowering: Callable[..., Any]) -> None:
