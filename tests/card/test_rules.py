@@ -1,9 +1,14 @@
 """Each rule has a program that breaks it and a near miss that it lets through. Most come from a public report."""
 
+import contextlib
+import functools
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import torch_npu
 
@@ -306,6 +311,41 @@ def reusing_a_staging_buffer_through_numpy(bad):
         array[:] = step
         on_device.copy_(staging, non_blocking=True)
         copied.record()
+
+
+@contextlib.contextmanager
+def group_of_one():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@program("hccl-dtype")
+def summing_a_metric_in_float64(bad):
+    with group_of_one():
+        (dist.all_reduce if bad else functools.partial(dist.broadcast, src=0))(npu(2, dtype=torch.float64))
+
+
+@program("hccl-dtype")
+def scattering_a_sum_of_bytes(bad):
+    x = npu(2, dtype=torch.uint8)
+    with group_of_one():
+        dist.reduce_scatter(x.clone(), [x]) if bad else dist.all_reduce(x)
+
+
+@program("hccl-operation")
+def joining_flags_bitwise(bad):
+    with group_of_one():
+        dist.all_reduce(npu(2, dtype=torch.int32), dist.ReduceOp.BOR if bad else dist.ReduceOp.MAX)
+
+
+@program("hccl-layout")
+def reducing_a_column(bad):
+    with group_of_one():
+        dist.all_reduce(npu(3, 3)[:, 1] if bad else npu(3, 3)[1])
 
 
 each_program = pytest.mark.parametrize(("run", "rule", "report", "chip"), PROGRAMS)

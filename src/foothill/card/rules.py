@@ -254,3 +254,27 @@ PENDING_COPY_WRITE = Rule(
     "Wait for an event recorded after the copy before reusing the buffer, or copy from a fresh one.",
     ("vllm-project/vllm-ascend#12071", "vllm-project/vllm-ascend#16428"),
 )
+
+_PROCESS_GROUP = "Ascend/pytorch: torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
+HCCL_DTYPE = Rule(
+    "hccl-dtype",
+    "HCCL reduces int8, int16, int32, int64, float16, bfloat16 and float32, and on the 950 also uint64 and float64. "
+    "`all_reduce` and `reduce` take bool and uint8 too, but `reduce_scatter` does not.",
+    "Reduce in float32 or int32, or reduce a CPU tensor over a gloo group.",
+    (_PROCESS_GROUP,),
+    code="ERR02007",
+)
+HCCL_OPERATION = Rule(
+    "hccl-operation",
+    "HCCL has no bitwise reductions, and cannot receive from an unnamed rank.",
+    "Use MIN or MAX on bool flags, and give `recv` its `src`.",
+    (_PROCESS_GROUP,),
+    code="ERR02007",
+)
+HCCL_LAYOUT = Rule(
+    "hccl-layout",
+    "A collective takes contiguous tensors. One in a private format must begin at the start of its storage.",
+    "Pass `tensor.contiguous()`, and copy the result back.",
+    (_PROCESS_GROUP,),
+    code="ERR02002, or ERR02007 for a private format",
+)

@@ -13,6 +13,7 @@ from foothill.device import (
     batch_norm,  # noqa: F401 (it adds kernels)
     dispatch,
     enforcement,
+    hccl,
     kernels,
     patches,
 )
@@ -63,6 +64,7 @@ def _register(module: types.ModuleType) -> None:
     kernels.install(_library)
     enforcement.install()
     autocast.install()
+    hccl.install()
     patches.install()
     _size_memory()
     chips.on_change.append(_size_memory)
@@ -76,7 +78,7 @@ def _visible_ids() -> list[int]:
         raise ValueError(f"FOOTHILL_DEVICES must be a number from 0 to {MAX_DEVICES}, not {setting!r}")
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     if visible is None:
-        return list(range(int(setting or 1)))
+        return list(range(int(setting or _local_ranks())))
     # As on the card, the list ends at the first entry that is not a device, and ids that do not rise void it.
     ids: list[int] = []
     for entry in re.split(r"[^0-9,]", visible)[0].split(","):
@@ -86,6 +88,12 @@ def _visible_ids() -> list[int]:
             return []
         ids.append(int(entry))
     return ids
+
+
+def _local_ranks() -> int:
+    """How many ranks a launcher such as torchrun has started on this machine."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return min(max(int(count), 1), MAX_DEVICES) if count.isdecimal() else 1
 
 
 def _size_memory() -> None:

@@ -5,12 +5,14 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.distributed import BackendConfig
 from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.dlpack import DLDeviceType
 
 from foothill.runtime.storage import is_tiled
 
 _stock_dlpack_device = torch.Tensor.__dlpack_device__
+_stock_backend_config = BackendConfig.__init__
 _stock_compile = torch._TorchCompileInductorWrapper.__call__
 
 
@@ -20,6 +22,14 @@ def install() -> None:
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
     torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign, assignment]
+    BackendConfig.__init__ = _configure_backends  # type: ignore[method-assign, assignment]
+
+
+def _configure_backends(config: BackendConfig, backend: Any) -> None:
+    """A group with no backend named serves only the accelerator, so a CPU program would lose its gloo to hccl."""
+    _stock_backend_config(config, backend)
+    if backend == torch.distributed.Backend.UNDEFINED:
+        config.device_backend_map.setdefault("cpu", torch.distributed.Backend("gloo"))
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:

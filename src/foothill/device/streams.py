@@ -90,6 +90,7 @@ class EventState:
 
 # Called after the host has waited for device work.
 on_host_wait: list[Callable[[], None]] = []
+on_device_wait: list[Callable[[], None]] = []  # these finish the work that other threads do
 on_new_stream: list[Callable[[], None]] = []
 
 _lock = threading.RLock()
@@ -174,6 +175,8 @@ def synchronize_device(device: int) -> None:
     for stream in list(_streams.values()):
         if stream.device == device:
             synchronize_stream(stream, "torch.npu.synchronize()")
+    for finish in on_device_wait:
+        finish()
 
 
 def assume_finished() -> None:

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 import torch
-from torch_npu import _operators, npu
+from torch_npu import _operators, distributed, npu
 from torch_npu._formats import *  # noqa: F403
 from torch_npu.npu.memory import empty_with_swapped_memory  # noqa: F401
 
@@ -15,6 +15,7 @@ __version__ = torch_npu_version(torch.__version__)
 
 activate(npu)
 _operators.define_on_demand()
+torch.distributed.is_hccl_available = distributed.is_hccl_available  # type: ignore[attr-defined]
 
 _SUBMODULES = ("_C", "contrib", "optim", "profiler", "testing", "utils")
 

@@ -181,6 +181,7 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "tensor_address",
          [](Arguments a) { return reinterpret_cast<int64_t>(a[0].tensor().unsafeGetTensorImpl()); });
   define(scope, "scalar_type", [](Arguments a) { return a[0].value(c10::ScalarTypeType::get()); });
+  define(scope, "owners", [](Arguments a) { return int64_t(a[0].value(c10::AnyType::get()).toObject()->getSlot(0).use_count()); });
   define(scope, "register_device", [](Arguments) { register_device(); });
   define(scope, "register_backend",
          [](Arguments a) { register_kernel<BackendKernel>(a[0].text(), DispatchKey::PrivateUse1); });

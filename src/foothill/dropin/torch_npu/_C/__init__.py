@@ -1,5 +1,8 @@
 """The few private names that programs take from the native module."""
 
+import importlib
+from typing import Any
+
 import torch
 
 from foothill.device import options
@@ -17,3 +20,9 @@ def _npu_getOption(name: str) -> bytes | None:
     """The only way to read a switch such as ALLOW_INTERNAL_FORMAT, in order to put it back later."""
     value = options.get(name)
     return None if value is None else value.encode()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "_distributed_c10d":
+        return importlib.import_module("torch_npu._C._distributed_c10d")
+    raise AttributeError(f"foothill does not implement torch_npu._C.{name}")

@@ -1,0 +1,154 @@
+"""A group's hccl backend, which runs calls on npu tensors over gloo."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import socket
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from foothill.device import core, hccl, queues, races, streams
+from foothill.device.hccl import operators, work
+from foothill.device.hccl.links import Links
+from foothill.device.hccl.steps import Step
+from foothill.runtime import interception
+from foothill.runtime.storage import host_alias, is_tiled, mark_written
+
+# torch keeps only the C++ half of a backend. Those that it made are here by their group's name, and the rest by id.
+_alive: dict[str | int, ProcessGroupHCCL] = {}
+
+
+@dataclass
+class _Options:
+    """These tune the card's buffers, links and streams, so they change no result."""
+
+    is_high_priority_stream: bool = False
+    hccl_config: dict[str, Any] = field(default_factory=dict)
+    global_ranks_in_group: list[int] = field(default_factory=list)
+    group_id: str = ""
+    _timeout: timedelta = dist.default_pg_timeout
+
+
+class ProcessGroupHCCL(dist.ProcessGroupGloo):
+    Options = _Options  # type: ignore[assignment]
+    supports_splitting = False  # a split would be plain gloo
+
+    def __init__(self, store: dist.Store, rank: int, size: int, options: _Options | timedelta | None = None) -> None:
+        if not isinstance(options, _Options):
+            options = _Options() if options is None else _Options(_timeout=options)
+        core.require()
+        super().__init__(store, rank, size, options._timeout)
+        self.links = Links(self, options.global_ranks_in_group)
+        self._group_name = options.group_id
+        self._lanes: dict[Any, work.Lane] = collections.defaultdict(work.Lane)
+        _alive[id(self)] = self
+        operators.install(ProcessGroupHCCL)
+
+    def name(self) -> str:
+        return "hccl"
+
+    _get_backend_name = name
+
+    def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
+        """The `hcom` of the fused operators. It is the same for every rank, and the group is always connected."""
+        return self._group_name
+
+    def issue(self, steps: Sequence[Step], is_async: bool, timeout: timedelta) -> Any:
+        """Runs the steps, or starts them, and returns their work."""
+        self.links.require_working()
+        written = [tensor for step in steps for tensor in step.written]
+        stream = streams.current_stream(steps[0].device)
+        if races.is_tracking():
+            read = [tensor for step in steps for tensor in step.read]
+            races.note(steps[0].call.name, stream.device, False, False, read, written, ())
+        lane = self._lanes[steps[0].lane]
+        if stream.queue is not None and _is_intercepted():
+            if steps[0].lane is not None:
+                raise NotImplementedError("foothill cannot capture a point-to-point call in a graph")
+            queues.launch(stream, [lambda: lane.run(self._prepare(steps, timeout))])
+            outcome: futures.Future[None] = futures.Future()
+            outcome.set_result(None)
+        elif is_async:
+            outcome = lane.submit(self._prepare(steps, timeout))
+        else:
+            lane.run(self._prepare(steps, timeout))
+            return work.finished(written)
+        return work.Handle(written, outcome, stream).lend()
+
+    def _prepare(self, steps: Sequence[Step], timeout: timedelta) -> work.Job:
+        """Does what must happen on the calling thread, and returns the rest."""
+        staged: list[tuple[Tensor, Tensor]] = []
+        runs: list[Callable[[], None]] = []
+        for step in steps:
+            read = [_on_host(tensor, []) for tensor in step.read]
+            runs.append(step.start(self.links, read, [_on_host(tensor, staged) for tensor in step.written], timeout))
+        return functools.partial(_finish, steps, runs, staged)
+
+
+def _finish(steps: Sequence[Step], runs: Sequence[Callable[[], None]], staged: Sequence[tuple[Tensor, Tensor]]) -> None:
+    with torch._C._InferenceMode(True):  # the only mode that may write every kind of tensor
+        try:
+            for run in runs:
+                run()
+        finally:
+            for step in steps:
+                for tensor in step.written:
+                    mark_written(tensor)
+        for tensor, copy in staged:
+            with interception.internal():
+                tensor.copy_(copy)
+
+
+def _on_host(tensor: Tensor, staged: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """The tensor's elements, flat: its own memory if they lie there in order, and else a copy, added to `staged`."""
+    if tensor.is_contiguous() and not (is_tiled(tensor) or tensor.is_conj() or tensor.is_neg()):
+        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+        if end > tensor.untyped_storage().nbytes() and tensor.numel():
+            raise RuntimeError(f"hccl: the storage of a tensor of shape {list(tensor.shape)} was freed or resized")
+        alias = host_alias(tensor)
+        return alias if alias.ndim == 1 else alias.view(-1)
+    with interception.internal(), torch.no_grad():
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    staged.append((tensor, copy))
+    return copy.view(-1)
+
+
+def _is_intercepted() -> bool:
+    with interception.internal() as hidden:
+        return interception.HiddenFrom.INTERCEPTION not in hidden
+
+
+def create(group: Any, options: Any) -> ProcessGroupHCCL:
+    """The backend for a group that torch.distributed is making."""
+    if options is not None and not isinstance(options, _Options):
+        raise TypeError(f"pg_options must be a ProcessGroupHCCL.Options, not {type(options).__name__}")
+    existing = set(dist.distributed_c10d._world.pg_names.values())
+    for name in [name for name in _alive if isinstance(name, str) and name not in existing]:
+        del _alive[name]
+    ranks = group.global_ranks_in_group
+    settled = _Options(global_ranks_in_group=ranks, group_id=group.group_id, _timeout=group.timeout)
+    backend = ProcessGroupHCCL(group.store, group.group_rank, group.group_size, settled)
+    _alive[group.group_id] = _alive.pop(id(backend))
+    if not ranks:
+        _share_cores(backend)
+    return backend
+
+
+def _share_cores(backend: ProcessGroupHCCL) -> None:
+    """Divides torch's threads among the ranks that run on the same cores, unless someone has chosen their number."""
+    place = zlib.crc32(f"{socket.gethostname()} {sorted(os.sched_getaffinity(0))}".encode())
+    places = torch.empty(backend.size(), dtype=torch.int64, device="cpu")
+    backend._allgather_base(places, torch.tensor([place], device="cpu")).wait()
+    chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
+    if not chosen and torch.get_num_threads() == hccl.THREADS_AT_IMPORT:
+        torch.set_num_threads(max(1, hccl.THREADS_AT_IMPORT // places.tolist().count(place)))
