@@ -8,8 +8,9 @@ from torch import Tensor
 
 from foothill.fused.checks import HALVES, check_choice, check_tensor, given, refuse, require, unbuilt
 from foothill.fused.define import fused_op, has_values
-from foothill.fused.dtypes import dtype_of, target_dtype
+from foothill.fused.dtypes import dtype_of
 from foothill.fused.matmul import scaled_product
+from foothill.fused.quantise import target_dtype
 from foothill.fused.schema import DtypeCode
 
 _COMM_MODES = (None, "", "ai_cpu", "aiv", "ccu")  # which of the card's engines moves the data

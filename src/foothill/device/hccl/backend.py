@@ -63,7 +63,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         """The `hcom` of the fused operators. It is the same for every rank, and the group is always connected."""
         return self._group_name
 
-    def issue(self, steps: Sequence[Step], is_async: bool, timeout: timedelta) -> Any:
+    def issue(self, steps: Sequence[Step], is_async: bool, timeout: timedelta | None) -> Any:
         """Runs the steps, or starts them, and returns their work."""
         self.links.require_working()
         written = [tensor for step in steps for tensor in step.written]
@@ -85,7 +85,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
             return work.finished(written)
         return work.Handle(written, outcome, stream).lend()
 
-    def _prepare(self, steps: Sequence[Step], timeout: timedelta) -> work.Job:
+    def _prepare(self, steps: Sequence[Step], timeout: timedelta | None) -> work.Job:
         """Does what must happen on the calling thread, and returns the rest."""
         staged: list[tuple[Tensor, Tensor]] = []
         runs: list[Callable[[], None]] = []

@@ -19,8 +19,6 @@ from torch.distributed import DistBackendError, ProcessGroupGloo, Work
 from foothill.device.hccl import agreement
 from foothill.device.hccl.agreement import Call
 
-GROUP_TIMEOUT = timedelta(0)  # as an argument of gloo's `wait`
-
 _COLLECTIVE_HEADER, _SENDER_HEADER, _RECEIVER_HEADER, _FIRST_DATA_TAG = range(4)
 _LENGTH_TAGS = 1_000_000_007  # a prime that leaves room for two kinds of message in an int32
 
@@ -39,7 +37,8 @@ class Links:
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._call: Call | None = None
         self._announced = True
-        self._timeout = GROUP_TIMEOUT
+        self._options = gloo.options  # `set_timeout` changes these
+        self._timeout = self._options._timeout
         self._failure: str | None = None
         self._abandoned: list[Any] = []  # gloo may still use their buffers
 
@@ -47,10 +46,10 @@ class Links:
         if self._failure is not None:
             raise DistBackendError(f"hccl: this group cannot be used after its earlier failure:\n{self._failure}")
 
-    def begin(self, call: Call, timeout: timedelta) -> None:
+    def begin(self, call: Call, timeout: timedelta | None) -> None:
         """Starts a collective, which must make at least one exchange."""
         self.require_working()
-        self._call, self._announced, self._timeout = call, False, timeout
+        self._call, self._announced, self._timeout = call, False, timeout or self._options._timeout
 
     def exchange(self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         """Sends `outgoing[r]` to each rank r, this one included, and fills `incoming[r]` from it."""
@@ -91,10 +90,10 @@ class Links:
 
         def finish() -> None:
             order = 1 if sends else -1  # the sender comes first
-            self._wait(headers, data, name, GROUP_TIMEOUT)
+            self._wait(headers, data, name, self._options._timeout)
             ranks = self.global_ranks[self.rank], self.global_ranks[peer]
             self._check((own_bytes, bytes(heard))[::order], ranks[::order], data)
-            self._wait(data, [], name, GROUP_TIMEOUT)
+            self._wait(data, [], name, self._options._timeout)
 
         return finish
 

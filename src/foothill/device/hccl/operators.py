@@ -15,7 +15,7 @@ from torch import Tensor
 from foothill.card import chips, faults, rules
 from foothill.device import streams
 from foothill.device.hccl import reductions, steps
-from foothill.device.hccl.links import GROUP_TIMEOUT, Links
+from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Parts, Step
 from foothill.runtime.glue import never_compiled
 from foothill.runtime.storage import is_tiled
@@ -61,7 +61,7 @@ def _kernel(op: Any, planner: _Planner, backend_type: type) -> Callable[..., Any
         args += defaults[len(args) :]
         planned = planner(backend.links, *args[:group_at], *args[group_at + 1 : async_at])  # type: ignore[attr-defined]
         milliseconds = -1 if timeout_at is None else args[timeout_at]
-        timeout = timedelta(milliseconds=milliseconds) if milliseconds > 0 else GROUP_TIMEOUT
+        timeout = timedelta(milliseconds=milliseconds) if milliseconds > 0 else None
         work = backend.issue(planned, async_at is None or args[async_at], timeout)  # type: ignore[attr-defined]
         return (args[0], work) if returns_outputs else work
 

@@ -25,13 +25,13 @@ class Step(NamedTuple):
     exchanges: Callable[[Flat, Flat], None] | None  # over `read` and `written`; None for a point-to-point call
     lane: tuple[int, bool] | None = None  # a point-to-point call's peer, and whether it sends
 
-    def start(self, links: Links, read: Flat, written: Flat, timeout: timedelta) -> Callable[[], None]:
+    def start(self, links: Links, read: Flat, written: Flat, timeout: timedelta | None) -> Callable[[], None]:
         """Returns what is left to do once the earlier calls of the lane are over."""
         if self.lane is not None:
             return links.start_transfer(self.call, (read or written)[0], *self.lane)
         return functools.partial(self._run, links, read, written, timeout)
 
-    def _run(self, links: Links, read: Flat, written: Flat, timeout: timedelta) -> None:
+    def _run(self, links: Links, read: Flat, written: Flat, timeout: timedelta | None) -> None:
         assert self.exchanges is not None
         links.begin(self.call, timeout)
         self.exchanges(read, written)

@@ -79,6 +79,7 @@ class Handle(Work):
     def __init__(self, tensors: list[Tensor], outcome: futures.Future[None], stream: streams.StreamState) -> None:
         super().__init__()
         self._tensors, self._outcome, self._device = tensors, outcome, stream.device
+        streams.observe()  # so that torch.npu.synchronize() waits for it
         self._issued = streams.EventState()
         streams.record(self._issued, stream)
         self._own_references = native().owners(self.boxed())

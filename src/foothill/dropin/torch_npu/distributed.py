@@ -14,7 +14,7 @@ def is_available() -> bool:
 
 
 def is_hccl_available() -> bool:
-    return dist.is_backend_available("hccl")
+    return "hccl" in dist.Backend.backend_list
 
 
 def all_gather_into_tensor_uneven(
