@@ -42,9 +42,7 @@ def run_rank(rank, checks):
     for name, check in checks.items():
         address = f"file://{rank.folder}/{name}-{rank.size}"
         backend = getattr(check, "backend", "hccl")
-        dist.init_process_group(
-            backend, address, timedelta(seconds=240), rank.size, rank.index
-        )
+        dist.init_process_group(backend, address, timedelta(seconds=240), rank.size, rank.index)
         if check is on_faults.check_a_killed_rank_fails_the_others and rank.index == 1:
             note(name, "passed")
         try:
