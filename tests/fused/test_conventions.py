@@ -67,7 +67,7 @@ def test_a_missing_operator_is_no_attribute():
 def test_operators_are_defined_on_first_use():
     script = (
         "import sys, torch, torch_npu; assert 'foothill.fused' not in sys.modules;"
-        "assert torch.ops.npu.npu_rms_norm is torch_npu.npu_rms_norm"
+        "assert torch.ops.npu.npu_silu(torch.zeros(1).npu()).item() == 0"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -116,6 +116,12 @@ def test_a_gradient_that_needs_values_is_never_traced_from_none():
         _, values = torch_npu.npu_lightning_indexer(query, key, weights, return_value=True)
         with pytest.raises(RuntimeError, match="outside the compiled function"):
             values.sum().backward()
+
+
+def test_functionalize_keeps_a_write_in_place():
+    x = npu(2, 4)
+    torch.func.functionalize(lambda x: torch_npu.npu_silu_(x[0]))(x)
+    assert x[0].equal(torch_npu.npu_silu(x[1]))
 
 
 def test_results_are_fresh_tensors():

@@ -84,6 +84,8 @@ def fused_op(
             library.impl(full_name, functools.partial(_run_under_autograd, operator, autograd), "Autograd")
         if "Written" in function.__annotations__["return"]:  # AOTAutograd can functionalise only their pieces
             overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(composition)
+        if packet_name.endswith("_"):
+            library.impl(full_name, functools.partial(_run_functional, namespace, packet_name[:-1]), "Functionalize")
         lowering = None if depends == "values" else functools.partial(_lower, operator)
         plans.serve(overload, lowering, run, differentiable)
         if depends != "values":
@@ -158,6 +160,15 @@ def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         if tensor.device != first:
             raise RuntimeError(f"{operator.overload.name()}: {name} is on {tensor.device}, but expected on {first}")
     return operator.composition(*args, **kwargs)
+
+
+def _run_functional(namespace: str, name: str, target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Under `torch.func.functionalize`, an in-place operator becomes the one without its underscore."""
+    result = getattr(getattr(torch.ops, namespace), name)(target, *args, **kwargs)
+    torch._functionalize_replace(target, torch._from_functional_tensor(result))
+    torch._functionalize_commit_update(target)
+    torch._sync(target)
+    return target
 
 
 def _cannot_trace(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,8 @@ class _DefinedOnDemand(_OpNamespace):
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
             importlib.import_module("foothill.fused")
-        return super().__getattr__(name)
+        # Asking torch again would replace the object under which the import has just registered the operator.
+        return vars(self)[name] if name in vars(self) else super().__getattr__(name)
 
 
 def define_on_demand() -> None:
