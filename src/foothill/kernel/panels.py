@@ -11,10 +11,12 @@ from foothill.kernel import ir, tracing
 from foothill.kernel.control import ceil_div
 from foothill.kernel.memory import Ref, Span, local
 from foothill.kernel.target import current_target
-from foothill.kernel.tiles import Size, Tile
+from foothill.kernel.tiles import Size, Tile, where
 
 if TYPE_CHECKING:
     from foothill.kernel.llvm.processor import Processor
+
+STEPS_AHEAD = 32
 
 
 class PanelFormat(NamedTuple):
@@ -60,10 +62,14 @@ class Panels:
         first_panel, first_group = columns.start // self.format.width, depth.start // self.format.group
         return replace(self, ref=self.ref[Span(first_panel, panels), Span(first_group, groups)], columns=columns.length)
 
-    def following(self) -> Ref:
-        """As much memory again, right after this: the next of the depth, and then the next columns."""
+    def following(self, rows: Size) -> Ref:
+        """What to fetch while `rows` are multiplied by this: as much memory again, which is the next to be read.
+
+        One block of rows reads all of this at an even pace, so it need only look a little ahead.
+        """
         panels, groups, step = self.ref.shape
         skip = (panels - 1) * self.ref.strides[0] + groups * step
+        skip = where(rows <= self.format.rows, STEPS_AHEAD * step, skip)
         return self.ref.as_strided((1, panels * groups * step), (0, 1), skip)
 
     def store(self, matrix: Tile) -> None:

@@ -57,7 +57,7 @@ def multiply(
         factor: tl.Tile | tl.Panels
         if isinstance(right, tl.Panels):
             factor = right[depth, columns]
-            upcoming = factor.following()
+            upcoming = factor.following(left.shape[0])
         else:
             # Past the last columns, what lies deeper is most likely the next matrix of a batch.
             end = columns.start + columns.length
