@@ -98,22 +98,30 @@ def fused_cases() -> Iterator[Case]:
                 yield Case(name, contenders, expected, charges={"eager": call_of(function, do_nothing, inputs)})
 
 
+def bandwidth_case(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> Case:
+    """The copy moves as many bytes as multiply-add does, between tensors that exist already.
+
+    It also runs inside a compiled call, since Dynamo's own Python is several times slower after the caches were swept.
+    """
+    torch._dynamo.reset()
+    inputs = operands(multiply_add, dtype, shape)
+    source = torch.randn(inputs[0].numel() * 3 // 2).to(dtype)
+    target = torch.empty_like(source)
+    calls = {
+        "foothill": call_of(multiply_add, MindieSDBackend(), [tensor.npu() for tensor in inputs]),
+        "copy": lambda: target.copy_(source),
+        "copy in a compiled call": call_of(multiply_add, lambda *_: lambda *_: [target.copy_(source)], inputs),
+    }
+    torch.testing.assert_close(calls["foothill"]().cpu(), multiply_add(*(x.float() for x in inputs)).to(dtype))
+    contenders = {label: lambda call=call: call().dtype for label, call in calls.items()}
+    return Case(name, contenders, work=(3 * inputs[0].nbytes / 1e9, "GB"))
+
+
 def bandwidth_cases() -> Iterator[Case]:
-    """The copy moves as many bytes as multiply-add does, between tensors that exist already."""
     for dtype in DTYPES:
         for shape in SHAPES[2:]:
-            if not wanted(name := f"bandwidth {name_of(multiply_add, dtype, shape)}"):
-                continue
-            inputs = operands(multiply_add, dtype, shape)
-            source = torch.randn(inputs[0].numel() * 3 // 2).to(dtype)
-            target = torch.empty_like(source)
-            ours = call_of(multiply_add, MindieSDBackend(), [tensor.npu() for tensor in inputs])
-            torch.testing.assert_close(ours().cpu(), multiply_add(*(tensor.float() for tensor in inputs)).to(dtype))
-            contenders = {
-                "foothill": lambda ours=ours: ours().numel() > 0,
-                "copy": lambda source=source, target=target: target.copy_(source).numel() > 0,
-            }
-            yield Case(name, contenders, work=(3 * inputs[0].nbytes / 1e9, "GB"))
+            if wanted(name := f"bandwidth {name_of(multiply_add, dtype, shape)}"):
+                yield bandwidth_case(name, dtype, shape)
 
 
 def eager_cases() -> Iterator[Case]:
@@ -138,5 +146,5 @@ def wanted(name: str) -> bool:
 def main() -> None:
     torch.manual_seed(0)
     compare("Compiled", fused_cases())
-    compare("Multiply-add against a copy", bandwidth_cases())
+    compare("Multiply-add against a copy", bandwidth_cases(), seconds=0.4)  # the last cache is slow to settle
     compare("Eager calls", eager_cases())
