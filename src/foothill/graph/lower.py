@@ -190,7 +190,7 @@ class _Lowerer:
         if results and results[0] is not None:
             self._waiting.pop(results[0], None)
         args, kwargs = self._arguments(call, lowered=call.lowering is not None)
-        returned = NotImplemented
+        returned: Any = NotImplemented
         if call.lowering and self._fuses and call.op in TAKES_EPILOGUE and (only := results[0]) and only.numel:
             out = self._tape.empty(only.dtype, only.shape, layout.choose(only, _natural_strides(only)))
             returned = call.lowering(self._tape, *args, **kwargs, out=out, epilogue=None)

@@ -69,7 +69,9 @@ def dot(left: Tile, right: Tile | Panels, start: Tile | None = None, upcoming: R
     addend = None if start is None else start.to(dtype).expand((left.shape[0], columns)).value
     shape = (left.value.shape[0], to_dim(columns))
     return Tile(
-        tracing.current().add(ir.Dot(dtype, shape, left.value, right.value, addend, upcoming and upcoming.window()))
+        tracing.current().add(
+            ir.Dot(dtype, shape, left.value, right.value, addend, upcoming.window() if upcoming else None)
+        )
     )
 
 

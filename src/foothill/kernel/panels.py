@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from foothill.kernel.llvm.processor import Processor
 
 STEPS_AHEAD = 32
+_Size = TypeVar("_Size", bound=Size)
 
 
 class PanelFormat(NamedTuple):
@@ -25,7 +26,7 @@ class PanelFormat(NamedTuple):
     rows: int  # a left operand runs fastest with a multiple of this many rows
     left: torch.dtype  # a left operand of this type, with dense rows, is read in place
 
-    def shape(self, depth: Size, columns: Size) -> tuple[Size, Size, int]:
+    def shape(self, depth: _Size, columns: _Size) -> tuple[_Size, _Size, int]:
         """Of the contiguous tensor that holds a matrix as panels."""
         return ceil_div(columns, self.width), ceil_div(depth, self.group), self.width * self.group
 

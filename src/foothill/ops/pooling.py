@@ -59,7 +59,7 @@ def max_pool2d(
     taps, strides, padding = pairs
     if min(*taps, *strides) < 1 or taps[0] * taps[1] > MOST_TAPS:
         return NotImplemented
-    space = [_pooled_size(*axis, rounds_up) for axis in zip(x.shape[2:], *pairs, strict=True)]
+    space = [_pooled_size(x.shape[2 + axis], taps[axis], strides[axis], padding[axis], rounds_up) for axis in (0, 1)]
     if min(space) < 1 or any(not 0 <= 2 * border <= size for border, size in zip(padding, taps, strict=True)):
         return NotImplemented
     source = x.permute((0, 2, 3, 1))

@@ -48,7 +48,7 @@ def _with_dense_axis(tile: Tile) -> Tile:
 
 
 def _packed(tile: Tile, processor: Processor) -> Tile:
-    panels = Panels.local(tile.dtype, *tile.shape, processor)
+    panels = Panels.local(tile.dtype, tile.shape[0], tile.shape[1], processor)
     panels.store(_with_dense_axis(tile))
     return panels.ref.load()
 

@@ -74,7 +74,7 @@ def transform_filters(filters: tl.Ref, packed: tl.Ref, *, side: int) -> None:
     """From [3, 3, inputs, outputs] to the panels of [point, point, inputs] × outputs."""
     form, (inputs, outputs) = tl.panel_format(torch.float32), filters.shape[2:]
     for columns, i, j in tl.parallel(tl.Blocks(outputs, form.width), side + 2, side + 2):
-        total: tl.Operand = 0.0
+        total = tl.as_tile(0.0)
         for row, down in enumerate(_filter_weights(side, i)):
             for column, across in enumerate(_filter_weights(side, j)):
                 total = tl.fma(filters[row, column, :, columns].load(), down * across, total)
@@ -89,7 +89,7 @@ def _store_each(targets: Sequence[tl.Ref], values: Sequence[tl.Tile]) -> None:
 
 def _transform_square(image: tl.Ref, top: tl.Tile, left: tl.Tile, target: tl.Ref) -> None:
     """Fill `target` [point, point, channel] from the inputs at (top, left), which are zero outside the image."""
-    (height, width, _), span = image.shape, target.shape[0]
+    (height, width, _), span = image.shape, len(target.unbind())
     first, stop = (tl.minimum(tl.maximum(edge - left, 0), span) for edge in (0, width))
     for channels in tl.loop(tl.Blocks(image.shape[2], STEP_CHANNELS)):
         halfway = tl.local(torch.float32, (span, span, channels.length))

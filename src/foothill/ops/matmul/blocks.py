@@ -68,7 +68,7 @@ def multiply(
             if packs:
                 matrix, factor = factor, tl.Panels.local(right.dtype, depth.length, columns.length)
                 factor.store(matrix)
-        return tl.dot(left[:, depth].load(), factor, start and start.load(), upcoming)
+        return tl.dot(left[:, depth].load(), factor, start.load() if start else None, upcoming)
 
     first = tl.Span(0, tl.minimum(left.shape[1], block))
     sums = dot(first, None)
