@@ -1,11 +1,13 @@
 """What the card's rules cost: a model step with them and without, and the memory that race tracking holds."""
 
-import resource
+import statistics
+import sys
+import time
 
 import torch
 import torch_npu  # noqa: F401
 
-from benchmarks.harness import Case, compare, selected, settings
+from benchmarks.harness import Case, check, duration, print_table, selected, settings
 from foothill.runtime import interception
 
 OPERATIONS = 1_000_000
@@ -41,7 +43,7 @@ def _hidden(step):
 
 def _tracking_memory():
     x, side, main = torch.ones(64, device="npu"), torch.npu.Stream(), torch.npu.current_stream()
-    peaks = []
+    blocks = []
     for _ in range(10):
         for _ in range(OPERATIONS // 10 // 100):
             side.wait_stream(main)
@@ -51,14 +53,34 @@ def _tracking_memory():
             main.wait_stream(side)
             for _ in range(50):
                 x = y * 0.5
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    print(f"\nPeak memory grew by {peaks[-1] - peaks[0]} KiB over the last 90% of {OPERATIONS:,} calls on two streams")
+        blocks.append(sys.getallocatedblocks())
+    print(f"\nPython's allocated blocks after each tenth of {OPERATIONS:,} calls on two streams: {blocks}")
+
+
+def _compare_in_pairs(title, seconds):
+    """The difference is smaller than the machine's drift, so each step is set against the one next to it."""
+    rows = [["case", "rules on", "over rules off"]]
+    for case in _cases() if selected(title) else ():
+        check(case)
+        order, times = list(case.contenders), {name: [] for name in case.contenders}
+        end = time.perf_counter() + (0 if settings.check_only else seconds)
+        while not times["rules on"] or time.perf_counter() < end:
+            for name in order:
+                start = time.perf_counter()
+                case.contenders[name]()
+                times[name].append(time.perf_counter() - start)
+            order.reverse()
+        ratio = statistics.median(on / off for on, off in zip(*times.values(), strict=True))
+        rows.append([case.name, duration(statistics.median(times["rules on"])), f"{ratio:.3f}×"])
+    if rows[1:]:
+        print(f"\n## {title} ({torch.get_num_threads()} threads)\n")
+        print_table(rows)
 
 
 def main():
-    compare("Card rules, one stream", _cases(), seconds=2)
+    _compare_in_pairs("Card rules, steps on one stream", 2)
     with torch.npu.stream(torch.npu.Stream()):
-        compare("Card rules, on a second stream", _cases(), seconds=0.5)
+        _compare_in_pairs("Card rules, steps on a second stream", 0.5)
     torch.npu.synchronize()
     if selected("tracking memory") and not settings.check_only:
         _tracking_memory()
