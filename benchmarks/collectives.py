@@ -4,6 +4,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from functools import partial
 
 import torch
@@ -49,6 +50,7 @@ def run_rank(rank, ranks, folder, check_only):
     torch.npu.set_device(rank)
     dist.init_process_group("hccl", f"file://{folder}/store", world_size=ranks, rank=rank)
     gloo = dist.new_group(backend="gloo")
+    warnings.simplefilter("ignore", FutureWarning)  # torch 2.13 renamed the tensor forms
     rows = [["case", "foothill", "rate", "vs gloo"]]
     for label, nbytes in SIZES.items():
         x = torch.randn(nbytes // 4, generator=torch.Generator().manual_seed(rank))

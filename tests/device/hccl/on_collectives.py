@@ -57,6 +57,18 @@ def check_the_default_group_serves_npu_and_the_cpu(rank):
 check_the_default_group_serves_npu_and_the_cpu.backend = None
 
 
+def check_a_group_bound_to_a_device(rank):
+    dist.barrier()
+    dist.destroy_process_group()
+    address, device = f"file://{rank.folder}/bound-{rank.size}", torch.device("npu", rank.index)
+    dist.init_process_group("cpu:gloo,npu:hccl", address, world_size=rank.size, rank=rank.index, device_id=device)
+    dist.all_reduce(x := torch.ones(1).npu(), group=dist.new_group())
+    assert x.item() == rank.size
+    with pytest.raises(RuntimeError, match="splitting"):
+        dist.split_group(split_ranks=[[0, 1]])
+    dist.barrier()
+
+
 def check_reductions(rank):
     for (op, formula), dtype in itertools.product(FORMULAS.items(), TYPES):
         whole = inputs(rank, rank.size, 5, dtype=dtype)
@@ -224,6 +236,9 @@ def check_private_formats_and_write_counts(rank):
         torch.npu.synchronize()
         assert write_count(x) > before and (torch_npu.get_npu_format(x) == 29) == bool(rank.index)
         same(x + 0, whole.double().sum(0))
+    dist.all_reduce(x, async_op=True)
+    dist.all_reduce(x)  # it must see what the first wrote
+    same(x, whole.double().sum(0).half() * rank.size**2)
 
 
 def check_a_packed_weight_follows_a_broadcast(rank):

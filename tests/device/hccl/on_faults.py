@@ -66,6 +66,10 @@ def check_bad_arguments_raise_before_anything_is_sent(rank):
         dist.all_to_all_single(ones(5), ones(5))
     with pytest.raises(TypeError, match="one type"):
         dist.reduce_scatter_tensor(ones(1, dtype=torch.float16), ones(rank.size))
+    with pytest.raises(NotImplementedError, match="PREMUL_SUM"):
+        dist.all_reduce(ones(1), dist._make_nccl_premul_sum(0.5))
+    with pytest.raises(RuntimeError, match="no recv from any rank"):
+        dist.recv(ones(1))
     freed = ones(4)
     freed.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):

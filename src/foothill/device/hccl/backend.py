@@ -82,7 +82,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
             outcome = lane.submit(self._prepare(steps, timeout))
         else:
             lane.run(self._prepare(steps, timeout))
-            return work.finished(written)
+            return work.finished()
         return work.Handle(written, outcome, stream).lend()
 
     def _prepare(self, steps: Sequence[Step], timeout: timedelta | None) -> work.Job:
@@ -90,6 +90,8 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         staged: list[tuple[Tensor, Tensor]] = []
         runs: list[Callable[[], None]] = []
         for step in steps:
+            if step.lane is None and not all(map(_is_plain, (*step.read, *step.written))):
+                self._lanes[None].drain()  # an earlier call may still be writing what is about to be copied
             read = [_on_host(tensor, []) for tensor in step.read]
             runs.append(step.start(self.links, read, [_on_host(tensor, staged) for tensor in step.written], timeout))
         return functools.partial(_finish, steps, runs, staged)
@@ -109,9 +111,13 @@ def _finish(steps: Sequence[Step], runs: Sequence[Callable[[], None]], staged: S
                 tensor.copy_(copy)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (is_tiled(tensor) or tensor.is_conj() or tensor.is_neg())
+
+
 def _on_host(tensor: Tensor, staged: list[tuple[Tensor, Tensor]]) -> Tensor:
     """The tensor's elements, flat: its own memory if they lie there in order, and else a copy, added to `staged`."""
-    if tensor.is_contiguous() and not (is_tiled(tensor) or tensor.is_conj() or tensor.is_neg()):
+    if _is_plain(tensor):
         end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
         if end > tensor.untyped_storage().nbytes() and tensor.numel():
             raise RuntimeError(f"hccl: the storage of a tensor of shape {list(tensor.shape)} was freed or resized")

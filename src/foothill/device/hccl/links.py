@@ -21,6 +21,7 @@ from foothill.device.hccl.agreement import Call
 
 _COLLECTIVE_HEADER, _SENDER_HEADER, _RECEIVER_HEADER, _FIRST_DATA_TAG = range(4)
 _LENGTH_TAGS = 1_000_000_007  # a prime that leaves room for two kinds of message in an int32
+_MESSAGE_BYTES = 512 << 10  # so that the kernel copies one while it is still in the cache
 
 Posted = list[tuple[int, Work]]  # with the peer of each
 
@@ -35,6 +36,7 @@ class Links:
         self._send, self._receive = gloo.send, gloo.recv
         self._headers = {peer: _header_buffer(self.size) for peer in self.peers}
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.scratch = functools.lru_cache(maxsize=64)(self._divide_scratch)
         self._call: Call | None = None
         self._announced = True
         self._options = gloo.options  # `set_timeout` changes these
@@ -97,18 +99,21 @@ class Links:
 
         return finish
 
-    def scratch(self, count: int, dtype: torch.dtype) -> list[Tensor | None]:
+    def _divide_scratch(self, count: int, dtype: torch.dtype) -> list[Tensor | None]:
         """A buffer for each peer, by rank. The memory is kept, since fresh pages cost more than the transfer."""
         nbytes = count * dtype.itemsize * len(self.peers)
         if self._scratch.numel() < nbytes:
             self._scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            self.scratch.cache_clear()
         buffers: list[Tensor | None] = list(self._scratch[:nbytes].view(dtype).view(len(self.peers), count))
         buffers.insert(self.rank, None)
         return buffers
 
     def _post_data(self, posted: Posted, post: Any, tensor: Tensor | None, peer: int, paired: bool) -> None:
         if tensor is not None and (nbytes := tensor.nbytes):
-            self._post(posted, post, tensor, peer, _FIRST_DATA_TAG + nbytes % _LENGTH_TAGS * 2 + paired)
+            tag = _FIRST_DATA_TAG + nbytes % _LENGTH_TAGS * 2 + paired
+            for message in (tensor,) if nbytes <= _MESSAGE_BYTES else tensor.view(torch.uint8).split(_MESSAGE_BYTES):
+                self._post(posted, post, message, peer, tag)
 
     def _post(self, posted: Posted, post: Any, tensor: Tensor, peer: int, tag: int) -> None:
         try:
@@ -146,7 +151,7 @@ class Links:
     def _fail(self, message: str, pending: Iterable[Posted], cause: Exception | None) -> NoReturn:
         self._failure = self._failure or message
         self._abandoned.extend(pending)
-        raise DistBackendError(message) from cause
+        raise DistBackendError(self._failure) from cause  # a later failure is only a consequence
 
 
 class _Refused:

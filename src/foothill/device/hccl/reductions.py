@@ -21,11 +21,12 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
 }
 _PIECE_BYTES = 4 << 20  # taken from each peer at a time, which bounds the scratch memory
 _ONE_STEP_BYTES = 32 << 10  # below this a second round trip costs more than sending everything to everyone
+_ONE_STEP_BYTES_FOR_TWO = 1 << 20  # two ranks send the same bytes either way, but add twice as many
 _SIGN_BIT = -(1 << 63)
 
 
 def all_reduce(links: Links, tensor: Tensor, reduction: str) -> None:
-    if links.size <= 2 or tensor.nbytes <= _ONE_STEP_BYTES:
+    if tensor.nbytes <= (_ONE_STEP_BYTES if links.size > 2 else _ONE_STEP_BYTES_FOR_TWO):
         return reduce_scatter(links, tensor, [tensor] * links.size, reduction)
     parts = tensor.tensor_split(links.size)
     reduce_scatter(links, parts[links.rank], parts, reduction)

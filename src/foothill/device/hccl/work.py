@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import queue
 import threading
 import weakref
@@ -130,9 +131,10 @@ class Handle(Work):
         return _completed(self.result())
 
 
-def finished(tensors: list[Tensor]) -> Any:
-    """What an operator returns for a call that is already over."""
-    return torch._C._distributed_c10d._create_work_from_future(_completed(tensors)).boxed()
+@functools.cache
+def finished() -> Any:
+    """What an operator returns for a blocking call. torch only waits for it."""
+    return torch._C._distributed_c10d._create_work_from_future(_completed([])).boxed()
 
 
 def _completed(tensors: list[Tensor]) -> torch.futures.Future[list[Tensor]]:
@@ -152,6 +154,7 @@ def _close_all() -> None:
     for lane in tuple(_lanes):
         lane.close()
     _lent.clear()
+    finished.cache_clear()
 
 
 streams.on_device_wait.append(_drain_all)
