@@ -154,7 +154,7 @@ def _share_cores(backend: ProcessGroupHCCL) -> None:
     """Divides torch's threads among the ranks that run on the same cores, unless someone has chosen their number."""
     place = zlib.crc32(f"{socket.gethostname()} {sorted(os.sched_getaffinity(0))}".encode())
     places = torch.empty(backend.size(), dtype=torch.int64, device="cpu")
-    backend._allgather_base(places, torch.tensor([place], device="cpu")).wait()
+    backend._allgather_base(places, torch.tensor([place], device="cpu")).wait()  # type: ignore[attr-defined]
     chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
     if not chosen and torch.get_num_threads() == hccl.THREADS_AT_IMPORT:
         torch.set_num_threads(max(1, hccl.THREADS_AT_IMPORT // places.tolist().count(place)))

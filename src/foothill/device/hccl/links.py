@@ -33,7 +33,7 @@ class Links:
         self.rank, self.size = gloo.rank(), gloo.size()
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.global_ranks = tuple(global_ranks or range(self.size))
-        self._send, self._receive = gloo.send, gloo.recv
+        self._send, self._receive = gloo.send, gloo.recv  # type: ignore[attr-defined]
         self._headers = {peer: _header_buffer(self.size) for peer in self.peers}
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.scratch = functools.lru_cache(maxsize=64)(self._divide_scratch)

@@ -25,7 +25,7 @@ Tensors = Sequence[Tensor]
 _Planner = Callable[..., list[Step]]
 
 _NPU = torch.device("npu")
-_REDUCTIONS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 _REDUCED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
 _REDUCED_ON_950 = {torch.uint64, torch.float64}
 _REDUCED_AS_INT32 = {torch.bool, torch.uint8}  # by torch_npu, but not in reduce_scatter

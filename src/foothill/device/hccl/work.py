@@ -134,7 +134,7 @@ class Handle(Work):
 @functools.cache
 def finished() -> Any:
     """What an operator returns for a blocking call. torch only waits for it."""
-    return torch._C._distributed_c10d._create_work_from_future(_completed([])).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(_completed([])).boxed()  # type: ignore[attr-defined]
 
 
 def _completed(tensors: list[Tensor]) -> torch.futures.Future[list[Tensor]]:
