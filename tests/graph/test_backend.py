@@ -1,6 +1,8 @@
 """Whatever graph Dynamo gives, through torch.compile."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -240,3 +242,33 @@ def test_a_trace_is_read_back_from_disk(tapes, monkeypatch):
     assert compiled(function)(x).tolist() == [30.0, 60.0]
     monkeypatch.setattr(backend, "trace_graph", capture.trace_graph)
     assert compiled(function)(x.half()).tolist() == [30.0, 60.0]
+
+
+def test_a_checkpoint_with_dropout_and_attention(tapes):
+    def block(x):
+        return F.dropout(F.scaled_dot_product_attention(x, x, x), 0.5).sin()
+
+    x, gradients = torch.randn(1, 2, 8, 16, device="npu", requires_grad=True), []
+    for run in (block, compiled(lambda x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False))):
+        torch.manual_seed(0)
+        gradients += torch.autograd.grad(run(x).sum(), x)
+    assert_close(*gradients, 1e-4)
+    assert len(tapes) == 2
+
+
+def test_dynamo_compiles_while_another_thread_traces(tapes, fuse):
+    tracing, finished = threading.Event(), threading.Event()
+
+    def wait(x):
+        tracing.set()
+        finished.wait()
+        return x + 1
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(fuse, wait, torch.ones(3))
+        try:
+            assert tracing.wait(60)
+            assert compiled(lambda x: x * 2)(torch.ones(1, device="npu")).item() == 2
+        finally:
+            finished.set()
+    assert len(tapes) == 1 and other.result()[1] == ["fused"]

@@ -184,3 +184,37 @@ def test_empty_tensors_and_reinterpreted_bytes(fuse):
 
     inputs = torch.randn(9, 2), torch.randn(0, 3)
     torch.testing.assert_close(list(fuse(function, *inputs)[0]), list(function(*inputs)))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.slice_scatter(x[:2], 0, 3, 4), "size equal to the slice"),
+        (lambda x: x.slice_scatter(x[:1], 0, 0, 2), "size equal to the slice"),
+        (lambda x: x.select_scatter(x[0], 0, 7), "out of range"),
+        (lambda x: x.select_scatter(x[0], 0, -5), "out of range"),
+        (lambda x: x.select_scatter(x[:2].flatten(), 0, 3), "size equal to the slice"),
+        (lambda x: x.to(torch.uint8).clamp(max=300), "overflow"),
+        (lambda x: x.int().clamp(-(2**40), 5), "overflow"),
+    ],
+)
+def test_what_torch_refuses_is_not_fused(function, message, fuse):
+    with pytest.raises((RuntimeError, IndexError), match=message):
+        fuse(function, torch.ones(4, 6))
+
+
+def test_a_row_is_scattered_from_either_end(fuse):
+    def function(x):
+        return [x.select_scatter(x[1] * 2, 0, index) for index in (0, -1, -4)] + [x.select_scatter(x[:, 0], -1, 5)]
+
+    x = torch.randn(4, 6)
+    results, steps = fuse(function, x)
+    assert not any(step.startswith("aten") for step in steps)
+    torch.testing.assert_close(list(results), function(x))
+
+
+def test_a_variance_stays_accurate_beside_a_large_mean(fuse):
+    torch.manual_seed(0)
+    x = torch.randn(4, 1000) + 1e6
+    (variance,), _ = fuse(lambda x: x.var(1), x)
+    torch.testing.assert_close(variance.double(), x.double().var(1), rtol=1e-5, atol=0)

@@ -1,6 +1,7 @@
 """The `torch.compile` backend. Each new set of shapes, strides, types and scalars gets a tape of its own."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,7 +52,22 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
         graph.recompile()
         return make_boxed_func(_compile(graph, device, options, autocast=False))
 
-    return aot_autograd(fw_compiler=compile_functional, keep_inference_input_mutations=True)(module, inputs)
+    compiler = aot_autograd(
+        fw_compiler=compile_functional, partition_fn=_partition, keep_inference_input_mutations=True
+    )
+    return compiler(module, inputs)
+
+
+def _partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+    """torch can rewind only its own devices' generators, so a checkpoint saves what random operators return."""
+    from torch._functorch.partitioners import default_partition, must_recompute
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    for node in joint.graph.nodes:
+        if must_recompute(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for result in (node, *(user for user in node.users if user.target is operator.getitem)):
+                result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, inputs, **settings)
 
 
 def device_of(graph: fx.Graph) -> torch.device:

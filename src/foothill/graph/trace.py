@@ -161,6 +161,14 @@ class _Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # the guard that this turns off would import Dynamo, which takes seconds
 
+    # The base class also sets flags that all threads share, and Dynamo compiles nothing while they are set.
+    def __enter__(self) -> _Tracer:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def allocate(self, device: torch.device, layout: Layout) -> Symbol:
         self._storage_bytes.append(span(layout.shape, layout.strides) * layout.dtype.itemsize)
         return Symbol(len(self._storage_bytes) - 1, device, layout)

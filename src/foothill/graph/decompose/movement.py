@@ -106,17 +106,23 @@ def _pad(out: Layout, x: Strided, padding: Sequence[int], value: Operand) -> Any
 
 @decomposes(aten.slice_scatter.default)
 def _slice_scatter(out: Layout, base: Strided, x: Strided, axis: int, start: Any, end: Any, step: int) -> Any:
-    if step != 1:
+    """torch checks the arguments of these only when it has values, so what does not fit is left to it."""
+    if step != 1 or not -len(out.shape) <= axis < len(out.shape):
         return NotImplemented
-    first = slice(start, end).indices(out.shape[axis])[0]
-    return _surrounded(out, x.to(out.dtype), _corner(x.ndim, axis % x.ndim, first), base)
+    shape, covered = list(out.shape), range(out.shape[axis])[start:end]
+    shape[axis] = len(covered)
+    if list(x.shape) != shape:
+        return NotImplemented
+    return _surrounded(out, x.to(out.dtype), _corner(x.ndim, axis % x.ndim, covered.start), base)
 
 
 @decomposes(aten.select_scatter.default)
 def _select_scatter(out: Layout, base: Strided, x: Strided, axis: int, index: int) -> Any:
-    shape = list(out.shape)
-    shape[axis] = 1
-    return _slice_scatter(out, base, x.reshape(shape), axis, index % out.shape[axis], None, 1)
+    if not -len(out.shape) <= axis < len(out.shape):
+        return NotImplemented
+    shape = list(x.shape)
+    shape.insert(axis % len(out.shape), 1)
+    return _slice_scatter(out, base, x.reshape(shape), axis, index, index + 1 or None, 1)
 
 
 @decomposes(aten.slice_backward.default)

@@ -45,6 +45,16 @@ def transcendental(function: Callable[..., Tile]) -> Callable[..., Any]:
     return lambda out, *args, **kwargs: NotImplemented if out.dtype == torch.float64 else plain(out, *args, **kwargs)
 
 
+def _limited(function: Callable[..., Tile]) -> Callable[..., Any]:
+    """For operators whose scalars are limits, which must not wrap round."""
+
+    def decompose(out: Layout, x: Strided, *limits: Operand) -> Any:
+        are_in_range = all(fits(limit, out.dtype) for limit in limits)
+        return _plain(function)(out, x, *limits) if are_in_range else NotImplemented
+
+    return decompose
+
+
 def _stepped(function: Callable[..., Tile]) -> Callable[..., Any]:
     return lambda out, x: apply(function, x.exactly(), dtype=out.dtype) if x.dtype.is_floating_point else x
 
@@ -132,12 +142,12 @@ for _packet, _decomposition in {
     aten.abs: _plain(abs),
     aten.maximum: _plain(tl.maximum),
     aten.minimum: _plain(tl.minimum),
-    aten.clamp_min: _plain(tl.maximum),
-    aten.clamp_max: _plain(tl.minimum),
-    aten.hardtanh: _plain(clamp),
+    aten.clamp_min: _limited(tl.maximum),
+    aten.clamp_max: _limited(tl.minimum),
+    aten.hardtanh: _limited(clamp),
     aten.relu: _plain(lambda x: tl.where(x < 0, 0, x)),
     aten.leaky_relu: _plain(lambda x, slope: tl.where(x > 0, x, x * slope)),
-    aten.threshold: _plain(lambda x, limit, value: tl.where(x <= limit, value, x)),
+    aten.threshold: _limited(lambda x, limit, value: tl.where(x <= limit, value, x)),
     aten.hardsigmoid: _plain(lambda x: clamp(x + 3.0, 0.0, 6.0) / 6.0, is_costly=True),
     aten.hardswish: _plain(lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0, is_costly=True),
     aten.addcmul: _plain(lambda x, a, b, value: x + value * a * b),
@@ -219,8 +229,8 @@ def _gelu(out: Layout, x: Strided, approximate: str) -> Any:
 @decomposes(aten.clamp.default, aten.clamp.Tensor)
 def _clamp(out: Layout, x: Strided, low: Operand | None, high: Operand | None) -> Any:
     if low is None or high is None:
-        return _plain(tl.minimum)(out, x, high) if low is None else _plain(tl.maximum)(out, x, low)
-    return _plain(clamp)(out, x, low, high)
+        return _limited(tl.minimum)(out, x, high) if low is None else _limited(tl.maximum)(out, x, low)
+    return _limited(clamp)(out, x, low, high)
 
 
 _POWERS: dict[float, Callable[..., Any]] = {
@@ -274,7 +284,7 @@ def _masked_fill(out: Layout, x: Strided, mask: Strided, value: Operand) -> Any:
 
 
 def fits(value: Operand, dtype: torch.dtype) -> bool:
-    """Whether a fill value is in range. If it is not, torch's kernel decides between wrapping and raising."""
+    """Whether a scalar is in range. If it is not, torch's kernel decides between wrapping and raising."""
     if isinstance(value, Strided) or dtype == torch.bool:
         return True
     if dtype.is_floating_point:

@@ -56,11 +56,10 @@ def reduce(fold: str, x: Strided, axes: Axes) -> Strided:
     return x.reshape(result_shape)
 
 
-def _fold_in_stages(fold: str, x: Strided, is_column: bool | None = None) -> Strided:
+def _fold_in_stages(fold: str, x: Strided) -> Strided:
     *outer, length = x.shape
     stride, dtype = x.strides[-1], compute_type(x.dtype)
-    if is_column is None:
-        is_column = any(0 < abs(step) < abs(stride) and size > 1 for size, step in zip(x.shape, x.strides, strict=True))
+    is_column = any(0 < abs(step) < abs(stride) and size > 1 for size, step in zip(x.shape, x.strides, strict=True))
     longest, piece = (LONGEST_COLUMN, COLUMN_PIECE) if is_column else (LONGEST_ROW, ROW_PIECE)
     if length <= longest:
         return fold_last(fold, x, dtype)
@@ -115,13 +114,20 @@ def _mean(out: Layout, x: Strided, axes: Axes = None, keepdim: bool = False, *, 
     return mean(x.to(out.dtype), axes)
 
 
+def _variance(squares: tl.Tile, drift: tl.Tile, count: tl.Tile, freedom: tl.Tile) -> tl.Tile:
+    return tl.maximum(squares - drift / count * drift, 0.0) / freedom
+
+
 @decomposes(aten.var_mean.correction)
 def _var_mean(out: Layout, x: Strided, axes: Axes, correction: float | None, keepdim: bool) -> Any:
-    freedom = count_of(x, axes) - (1 if correction is None else correction)
+    count = count_of(x, axes)
+    freedom = count - (1 if correction is None else correction)
     if freedom <= 0:
         return NotImplemented  # torch warns
     centre = mean(x, axes)
-    return sum_of_squares(x - centre, axes) / float(freedom), centre
+    # Rounding leaves the centre a little off, which counts where the mean is large beside the spread.
+    sums = sum_of_squares(x - centre, axes), reduce("sum", x - centre, axes)
+    return apply(_variance, *sums, float(count), float(freedom), dtype=centre.dtype, is_costly=True), centre
 
 
 @decomposes(aten.var.correction)
