@@ -14,7 +14,7 @@ from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 16  # from here up, no choice that changes bits may look at the number of rows
 NARROW = 4  # a side this short would leave most of a block of accumulators idle
-LEFT_BYTES = 3 << 20  # of a task's rows, which are read again for each panel
+LEFT_BYTES = 4 << 20  # of a task's rows, which are read again for each panel
 MOST_ROWS = 1024
 STEP_ELEMENTS = 32 << 10  # of the right operand, and of the sums, in one step
 STREAMED_ROWS = 16  # of a right operand that is read once, in place: about what the processor can fetch ahead in
@@ -98,8 +98,7 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     depth, form = left.shape[2], tl.panel_format(right.dtype)
     keeps_packed = right.slot.is_weight and depth > 0
     is_float = right.dtype.is_floating_point
-    is_slim = rows <= NARROW or (max(rows, columns) < FEW_ROWS and depth >= 1024)
-    if is_float and is_slim and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
+    if is_float and rows <= NARROW and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
         task_columns = even_block(columns, max(1, min(256, STEP_ELEMENTS // depth)))
         inner_products.launch(tape, left, right, result.arguments(), task_columns, function=result.function)
         return
