@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
-_PIECE_BYTES = 4 << 20  # taken from each peer at a time, which bounds the scratch memory
+_PIECE_BYTES = 1 << 20  # taken from each peer at a time, so that the scratch memory stays in the cache
 _ONE_STEP_BYTES = 32 << 10  # below this a second round trip costs more than sending everything to everyone
 _ONE_STEP_BYTES_FOR_TWO = 1 << 20  # two ranks send the same bytes either way, but add twice as many
 _SIGN_BIT = -(1 << 63)
@@ -53,24 +54,25 @@ def _reduce_piece(links: Links, output: Tensor, parts: Sequence[Tensor], reducti
     received = links.scratch(output.numel(), output.dtype)
     links.exchange(parts, received)
     if output.numel():
-        _fold([parts[links.rank] if term is None else term for term in received], output, reduction)
+        terms = [parts[links.rank] if term is None else term for term in received]
+        _fold(terms, output, reduction, spare=received[links.rank == 0] if links.peers else output)
 
 
-def _fold(terms: list[Tensor], output: Tensor, reduction: str) -> None:
-    combine, count = COMBINE[reduction], len(terms)
+def _fold(terms: list[Tensor], output: Tensor, reduction: str, spare: Any) -> None:
+    """`spare` may be overwritten once the first two terms are read."""
     if output.dtype is torch.uint64:  # torch has no arithmetic for it
         flip = _SIGN_BIT if reduction in ("MIN", "MAX") else 0
-        _fold([term.view(torch.int64) ^ flip for term in terms], output.view(torch.int64), reduction)
+        signed = [term.view(torch.int64) ^ flip for term in terms]
+        _fold(signed, output.view(torch.int64), reduction, signed[0])
         output.view(torch.int64).bitwise_xor_(flip)
         return
-    is_half = output.dtype in (torch.float16, torch.bfloat16)
-    if count == 2 and not (is_half and reduction == "AVG"):
-        total = combine(*terms, out=output)
-    else:
-        total = terms[0].to(torch.float32 if is_half else output.dtype, copy=True)
-        for term in terms[1:]:
-            combine(total, term, out=total)
-    if reduction == "AVG":
-        total = total.div(count, rounding_mode="trunc") if not total.is_floating_point() else total.div_(count)
+    combine, (total, *others) = COMBINE[reduction], terms
+    rounds_often = len(others) + (reduction == "AVG") > 1 and output.dtype in (torch.float16, torch.bfloat16)
+    if rounds_often:
+        total = spare = total.float()
+    for term in others:
+        total = combine(total, term, out=output if term is others[-1] and not rounds_often else spare)
+    if reduction == "AVG" and others:
+        total.div_(len(terms), rounding_mode=None if total.is_floating_point() else "trunc")
     if total is not output:
         output.copy_(total)
