@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch_npu
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from foothill.fused import coverage
 
@@ -122,6 +123,10 @@ def test_functionalize_keeps_a_write_in_place():
     x = npu(2, 4)
     torch.func.functionalize(lambda x: torch_npu.npu_silu_(x[0]))(x)
     assert x[0].equal(torch_npu.npu_silu(x[1]))
+
+
+def test_fx_names_the_operators_as_torch_does():
+    assert "torch.ops.npu.npu_silu.default(" in make_fx(lambda x: torch_npu.npu_silu(x))(npu(2)).code
 
 
 def test_results_are_fresh_tensors():

@@ -13,6 +13,8 @@ _NAMESPACES = ("npu", "atb")
 
 
 class _DefinedOnDemand(_OpNamespace):
+    __module__ = _OpNamespace.__module__  # each operator takes it, and FX prints and pickles them by it
+
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
             importlib.import_module("foothill.fused")
