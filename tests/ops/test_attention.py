@@ -23,7 +23,7 @@ def test_attention_and_its_gradients_match_float64(seed, kernels_run):
     dtype = list(TOLERANCES)[seed % 3]
     batch, key_heads, group = rng.choice([1, 2]), rng.choice([2, 3]), rng.choice([1, 1, 3, 7])
     rows, keys, size = rng.choice([1, 3, 17, 70, 201]), rng.choice([1, 9, 130, 301]), rng.choice([5, 40, 64])
-    causal, scale = seed % 4 == 1, rng.choice([size**-0.5, 0.3])
+    causal, scale = seed % 4 == 1, (size**-0.5, 0.3, -0.2)[seed // 3 % 3]
     shapes = [(rows, key_heads * group), (keys, key_heads), (keys, key_heads)]
     tensors = [torch.randn(batch, *shape, size).to(dtype).transpose(1, 2) for shape in shapes]
     bias = None

@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from foothill.graph.strides import channels_last, dense, is_dense, same
+from foothill.runtime.tape import broadcasts_to
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -56,8 +57,7 @@ def _is_like(tensor: Layout | None, dtype: torch.dtype, shape: Sequence[int]) ->
 
 
 def _broadcasts(tensor: Layout, dtype: torch.dtype, shape: Sequence[int]) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dtype == dtype and len(tensor.shape) <= len(shape) and all(n in (1, whole) for n, whole in pairs)
+    return tensor.dtype == dtype and broadcasts_to(tensor.shape, shape)
 
 
 @_describes(

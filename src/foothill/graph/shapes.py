@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
 from foothill.graph.results import Layout, usual_results
+from foothill.runtime.tape import span
 
 aten = torch.ops.aten
 ANSWERS_KEPT = 16_384
@@ -49,11 +49,6 @@ class Number(NamedTuple):
 
     kind: type
     value: Any
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a tensor's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 @functools.lru_cache(ANSWERS_KEPT)

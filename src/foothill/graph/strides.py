@@ -4,7 +4,10 @@ import functools
 import math
 from collections.abc import Sequence
 
+from foothill.runtime.tape import dense_strides
+
 Ints = tuple[int, ...]
+dense = dense_strides
 
 
 class Split(Exception):
@@ -16,14 +19,6 @@ class Split(Exception):
 
 class Unaligned(Exception):
     """No cut makes the index such a sum."""
-
-
-def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Ints:
-    """The strides of a tensor with no gaps, whose axes lie in `order`, outermost first."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
 
 
 def channels_last(shape: Sequence[int]) -> Ints:

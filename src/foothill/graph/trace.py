@@ -17,9 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from foothill.graph.checking import Checked
 from foothill.graph.results import Layout
-from foothill.graph.shapes import Number, Returned, Untraceable, infer, span
+from foothill.graph.shapes import Number, Returned, Untraceable, infer
 from foothill.runtime.replay import resolve_device
 from foothill.runtime.schemas import from_glue, has_kernel, in_order, written_arguments, written_positions
+from foothill.runtime.tape import span
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

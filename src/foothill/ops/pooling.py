@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.convolution.operators import is_channels_last
 from foothill.ops.copy import contiguous
 from foothill.ops.matmul.blocks import FLOAT_TYPES
 from foothill.ops.registry import FIRST_RESULT_ONLY, lowers
+from foothill.ops.tiling import is_channels_last
 from foothill.runtime.tape import TapeBuilder, View
 
 MOST_TAPS = 16  # they are unrolled

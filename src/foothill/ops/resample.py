@@ -13,7 +13,7 @@ from foothill.kernel import language as tl
 from foothill.kernel.pointwise import HALF_TYPES
 from foothill.ops.registry import lowers
 from foothill.ops.resample_taps import taps
-from foothill.ops.tiling import fill_tile, memory_order
+from foothill.ops.tiling import fill_tile, is_channels_last, memory_order
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ def resample(
         return NotImplemented  # torch's own answer then depends on which of its kernels runs
     found = [None, None, *(taps(mode, m, n, align_corners, scale) for m, n, scale in axes)]
     shape = (*x.shape[:2], *sizes)
-    out = tape.empty(x.dtype, shape, make_channels_last_strides_for(shape) if _is_channels_last(x) else None)
+    out = tape.empty(x.dtype, shape, make_channels_last_strides_for(shape) if is_channels_last(x) else None)
     order = memory_order(out)
     tables = [
         axis and [None if part is None else tape.constant(torch.from_numpy(part)) for part in axis] for axis in found
@@ -92,13 +92,6 @@ def resample(
     tile = fill_tile(tile, target.shape, TILE_ELEMENTS * target.shape[-1] // max(source.shape[-1], target.shape[-1]))
     resample_tiles.launch(tape, source, target, tile, [tables[axis] for axis in order], tap_count=_TAP_COUNTS[mode])
     return out
-
-
-def _is_channels_last(x: View) -> bool:
-    """Whether torch would give the result that layout."""
-    long_axes = [axis for axis in memory_order(x) if x.shape[axis] > 1]
-    in_order = long_axes == [axis for axis in (0, *range(2, x.ndim), 1) if x.shape[axis] > 1]
-    return x.ndim > 3 and x.strides[1] > 0 and in_order and 1 in long_axes and max(long_axes) > 1
 
 
 def _lower(mode: str, operator: torch._ops.OpOverload) -> None:

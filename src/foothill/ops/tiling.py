@@ -53,3 +53,15 @@ def empty_like(tape: TapeBuilder, view: View, dtype: torch.dtype | None = None) 
     order = memory_order(view) if all(view.strides) else list(range(view.ndim))
     dense = tape.empty(dtype or view.dtype, [view.shape[axis] for axis in order])
     return dense.permute([order.index(axis) for axis in range(view.ndim)])
+
+
+def is_channels_last(view: View) -> bool:
+    """As torch judges strides when it chooses a result's layout."""
+    if view.ndim == 3 or not view.strides[1]:
+        return False
+    least = 0
+    for axis in (1, *range(view.ndim - 1, 1, -1), 0):
+        if view.strides[axis] < least or (axis == 0 and least == view.strides[1]):
+            return False
+        least = view.strides[axis] * view.shape[axis]
+    return True

@@ -15,13 +15,22 @@ from typing import Any
 import torch
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a contiguous tensor."""
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps, whose axes lie in `order`, outermost first. By default it is contiguous."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -214,5 +223,4 @@ class TapeBuilder:
 
 def _allocate(kind: SlotKind, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None) -> View:
     steps = tuple(int(step) for step in (dense_strides(shape) if strides is None else strides))
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)) if all(shape) else 0
-    return View(Slot(kind, span * dtype.itemsize), dtype, tuple(shape), steps)
+    return View(Slot(kind, span(shape, steps) * dtype.itemsize), dtype, tuple(shape), steps)

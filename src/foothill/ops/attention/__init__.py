@@ -10,7 +10,7 @@ from foothill.ops.attention.forward import Outputs, attend
 from foothill.ops.attention.problem import UNLIMITED, Problem
 from foothill.ops.registry import lowers
 from foothill.ops.tiling import empty_like
-from foothill.runtime.tape import TapeBuilder, View
+from foothill.runtime.tape import TapeBuilder, View, broadcasts_to
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def _problem(query: View, key: View, value: View, mask: View | None, scale: floa
         return None
     if mask is not None:
         shape = (batch, heads, rows, key.shape[2])
-        fits = all(got in (1, want) for got, want in zip(mask.shape[::-1], shape[::-1], strict=False))
+        fits = broadcasts_to(mask.shape, shape)
         if mask.ndim not in (2, 4) or not fits or mask.dtype not in (torch.float32, query.dtype):
             return None
         mask = mask.expand(shape)

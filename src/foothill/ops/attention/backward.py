@@ -3,7 +3,8 @@
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.attention.problem import UNLIMITED, Band, Problem, even_block
+from foothill.ops.attention.problem import UNLIMITED, Band, Problem
+from foothill.ops.matmul.blocks import even_block
 from foothill.runtime.tape import TapeBuilder, View
 
 ROW_BLOCK = 96

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.attention.problem import UNLIMITED, Band, Problem, even_block, or_zero
+from foothill.ops.attention.problem import UNLIMITED, Band, Problem, or_zero
 from foothill.ops.copy import contiguous
+from foothill.ops.matmul.blocks import even_block
 from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 4  # up to here, a vector of queries would be mostly empty

@@ -54,11 +54,6 @@ def _clipped(start: tl.Size, stop: tl.Size, size: tl.Size) -> tl.Span:
     return tl.Span(first, tl.maximum(tl.minimum(stop, size) - first, 0))
 
 
-def even_block(total: int, most: int, multiple: int) -> int:
-    """A block size that cuts `total` in as few, and as equal, parts as `most` allows."""
-    return tl.ceil_div(tl.ceil_div(total, tl.ceil_div(total, most)), multiple) * multiple
-
-
 def or_zero(statistic: tl.Tile) -> tl.Tile:
     """What to subtract from the scores of a row. One that sees no key has -inf, and must not give NaN."""
     return tl.where(statistic == -torch.inf, 0.0, statistic)

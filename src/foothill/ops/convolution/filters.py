@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.convolution.geometry import dense_strides, reverse, unflatten
+from foothill.ops.convolution.geometry import reverse, unflatten
 from foothill.ops.copy import copy
 from foothill.ops.matmul.blocks import is_dense, staged
 from foothill.ops.tiling import coalesce
-from foothill.runtime.tape import TapeBuilder, View
+from foothill.runtime.tape import TapeBuilder, View, dense_strides
 
 TASK_CHANNELS = 32
 

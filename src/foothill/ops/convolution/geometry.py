@@ -95,14 +95,6 @@ def filters_of(weight: View, groups: int, transposed: bool) -> View:
     return weight.as_strided((groups, *taps, *sizes), (whole // groups * whole_stride, *steps, *strides))
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    """Those of a tensor whose axes lie in `order`, from the widest stride to the narrowest."""
-    strides, size = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], size = size, size * max(shape[axis], 1)
-    return strides
-
-
 def unflatten(matrix: tl.Ref, rows: Sequence[tl.Size], columns: Sequence[tl.Size]) -> tl.Ref:
     """A matrix with each of its two axes split into several."""
     strides: list[tl.Size] = []

@@ -8,11 +8,11 @@ import torch
 from foothill.kernel import language as tl
 from foothill.ops.convolution.direct import box_of, merge_taps
 from foothill.ops.convolution.forward import margins
-from foothill.ops.convolution.geometry import Axis, dense_strides, filters_of, split_groups, unflatten, windows
+from foothill.ops.convolution.geometry import Axis, filters_of, split_groups, unflatten, windows
 from foothill.ops.convolution.padding import pad
 from foothill.ops.copy import copy
 from foothill.ops.matmul.blocks import even_block, is_dense, staged
-from foothill.runtime.tape import TapeBuilder, View
+from foothill.runtime.tape import TapeBuilder, View, dense_strides
 
 STEP_POSITIONS = 256
 TASK_CHANNELS, TASK_TAPS = 192, 384  # the sums of a task and the operands of a step fit the cache together
@@ -61,4 +61,4 @@ def filter_gradient(tape: TapeBuilder, x: View, gradient: View, out: View, axes:
     sums = tape.empty(out.dtype, (groups, channels, *taps))
     sum_filter_gradient.launch(tape, seen, gradient, sums, box_of(positions, STEP_POSITIONS), (task_channels, *tap_box))
     target = out.permute((0, out.ndim - 1, *range(1, out.ndim - 1)))
-    copy(tape, sums.as_strided(target.shape, dense_strides(target.shape, range(target.ndim))), target)
+    copy(tape, sums.as_strided(target.shape, dense_strides(target.shape)), target)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from foothill.ops.convolution.forward import convolution
-from foothill.ops.convolution.geometry import Axis, dense_strides
+from foothill.ops.convolution.geometry import Axis
 from foothill.ops.convolution.gradient import filter_gradient
 from foothill.ops.copy import copy
 from foothill.ops.matmul.blocks import FLOAT_TYPES
 from foothill.ops.matmul.result import Result
 from foothill.ops.registry import Epilogue, lowers, takes_epilogue
-from foothill.ops.tiling import memory_order
-from foothill.runtime.tape import AtenCall, TapeBuilder, View
+from foothill.ops.tiling import is_channels_last, memory_order
+from foothill.runtime.tape import AtenCall, TapeBuilder, View, dense_strides
 
 aten = torch.ops.aten
 FEWEST_GROUP_CHANNELS = 8  # below this a filter's gradient leaves most lanes idle, and oneDNN's kernels are faster
@@ -42,18 +42,6 @@ def _understand(x: View, weight: View, *arguments: Any) -> tuple[list[Axis], tup
         else:
             space.append((size + 2 * axis.padding - axis.reach) // axis.stride + 1)
     return (axes, (x.shape[0], outputs, *space)) if min(space) > 0 else None
-
-
-def is_channels_last(view: View) -> bool:
-    """As torch judges strides when it chooses a result's layout."""
-    if view.ndim == 3 or not view.strides[1]:
-        return False
-    least = 0
-    for axis in (1, *range(view.ndim - 1, 1, -1), 0):
-        if view.strides[axis] < least or (axis == 0 and least == view.strides[1]):
-            return False
-        least = view.strides[axis] * view.shape[axis]
-    return True
 
 
 def _empty(tape: TapeBuilder, shape: Sequence[int], x: View, weight: View) -> View:

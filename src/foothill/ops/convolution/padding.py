@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.convolution.geometry import Run, dense_strides, select
+from foothill.ops.convolution.geometry import Run, select
 from foothill.ops.copy import copy
-from foothill.runtime.tape import TapeBuilder, View
+from foothill.runtime.tape import TapeBuilder, View, dense_strides
 
 
 @tl.kernel
@@ -44,7 +44,7 @@ def _clear(
     """The last spatial axis is taken together with the channels, and as bytes, so that one kernel serves a rank."""
     scales = [*[1] * (len(space) - 1), run * padded.dtype.itemsize]
     shape = (*shape[:-1], shape[-1] * scales[-1])
-    as_bytes = View(padded.slot, torch.uint8, shape, tuple(dense_strides(shape, range(len(shape)))))
+    as_bytes = View(padded.slot, torch.uint8, shape, dense_strides(shape))
     starts = [low * scale for low, scale in zip(before, scales, strict=True)]
     stops = [(low + size) * scale for low, size, scale in zip(before, space, scales, strict=True)]
     clear_border.launch(tape, as_bytes, starts, stops)

@@ -11,7 +11,7 @@ from foothill.ops.matmul.blocks import FLOAT_TYPES
 from foothill.ops.matmul.product import FEW_ROWS, product
 from foothill.ops.matmul.result import Result
 from foothill.ops.registry import Epilogue, lowers, takes_epilogue
-from foothill.runtime.tape import TapeBuilder, View, dense_strides, may_overlap
+from foothill.runtime.tape import TapeBuilder, View, broadcasts_to, dense_strides, may_overlap
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def _multiply(
     if left.shape[-1] != right.shape[-2] or left.shape[:-2] != right.shape[:-2]:
         return NotImplemented
     shape = (*left.shape[:-1], right.shape[-1])
-    if bias and not (bias.dtype == left.dtype and _broadcasts(bias, shape)):
+    if bias and not (bias.dtype == left.dtype and broadcasts_to(bias.shape, shape)):
         return NotImplemented
     if not all(isinstance(scale, int | float) for scale in (alpha, beta)) or (out and out.shape != shape):
         return NotImplemented
@@ -52,11 +52,6 @@ def _multiply(
 def _is_batch_of_tiny(shape: tuple[int, ...], depth: int) -> bool:
     """torch's plain loop is faster for these than a call of `dot` for each."""
     return len(shape) == 3 and shape[0] >= 64 and shape[1] < FEW_ROWS and shape[1] * shape[2] * depth < 100
-
-
-def _broadcasts(view: View, shape: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(view.shape), reversed(shape), strict=False)
-    return view.ndim <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _batched(view: View) -> View:
@@ -122,7 +117,7 @@ def addbmm(tape: TapeBuilder, bias: View, left: View, right: View, **scales: Any
     if not (left.ndim == right.ndim == 3 and bias.dtype == left.dtype == right.dtype and left.dtype in HALF_TYPES):
         return NotImplemented
     (batches, rows, depth), columns = left.shape, right.shape[2]
-    if right.shape[:2] != (batches, depth) or not _broadcasts(bias, (rows, columns)):
+    if right.shape[:2] != (batches, depth) or not broadcasts_to(bias.shape, (rows, columns)):
         return NotImplemented
     if not all(isinstance(scale, int | float) for scale in scales.values()):
         return NotImplemented
