@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foothill.runtime import build
-from foothill.runtime.paths import cache_dir
+from foothill.runtime.paths import cache_dir, read_sealed
 
 WRITE_OUTPUT = 'while [ "$1" != -o ]; do shift; done; echo built > "$2"'
 
@@ -47,8 +47,16 @@ def test_a_compiler_that_hangs_is_given_up_on(compiler, monkeypatch):
 def test_first_imports_at_once_build_once(compiler, tmp_path):
     compiler(f"echo run >> runs; sleep 0.2; {WRITE_OUTPUT}")
     with ThreadPoolExecutor(8) as pool:
-        contents = list(pool.map(lambda _: build.library_path().read_text(), range(8)))
-    assert contents == ["built\n"] * 8 and (tmp_path / "runs").read_text() == "run\n"
+        contents = list(pool.map(lambda _: read_sealed(build.library_path()), range(8)))
+    assert contents == [b"built\n"] * 8 and (tmp_path / "runs").read_text() == "run\n"
+
+
+@pytest.mark.parametrize("damage", [lambda whole: whole[:3], lambda whole: b"B" + whole[1:], lambda whole: b""])
+def test_a_damaged_library_is_built_again(compiler, tmp_path, damage):
+    compiler(f"echo run >> runs; {WRITE_OUTPUT}")
+    whole = build.library_path().read_bytes()
+    build.library_path().write_bytes(damage(whole))
+    assert build.library_path().read_bytes() == whole and (tmp_path / "runs").read_text() == "run\n" * 2
 
 
 def test_a_killed_build_leaves_nothing_in_the_way(compiler, tmp_path):
@@ -67,7 +75,7 @@ def test_a_killed_build_leaves_nothing_in_the_way(compiler, tmp_path):
     try:
         assert not list(cache_dir("glue").glob("*.so"))
         compiler(WRITE_OUTPUT, name="second")
-        assert build.library_path().read_text() == "built\n"
+        assert read_sealed(build.library_path()) == b"built\n"
         assert not list(cache_dir("glue").glob("*.part"))
     finally:
         os.kill(int((tmp_path / "started").read_text()), signal.SIGKILL)

@@ -7,21 +7,19 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from foothill.runtime.paths import cache_dir, entries
+from foothill.runtime.paths import cache_dir, entries, read_sealed, seal
 
 BYTES_KEPT = 256 << 20  # for each folder
-_SEAL_BYTES = hashlib.sha256().digest_size
 
 
 def cached(folder: str, key: str, build: Callable[[], bytes]) -> bytes:
     name = hashlib.sha256(key.encode()).hexdigest()
     with contextlib.suppress(OSError):
-        stored = (cache_dir(folder) / name).read_bytes()
-        if stored[:_SEAL_BYTES] == _seal(name, stored[_SEAL_BYTES:]):
-            return stored[_SEAL_BYTES:]
+        if (stored := read_sealed(cache_dir(folder) / name)) is not None:
+            return stored
     content = build()
     with contextlib.suppress(OSError):  # a full or read-only disk costs only the next start some time
-        _store(cache_dir(folder) / name, _seal(name, content) + content)
+        _store(cache_dir(folder) / name, content)
     return content
 
 
@@ -31,15 +29,11 @@ def source_digest(package: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
 
 
-def _seal(name: str, content: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + content).digest()
-
-
 def _store(path: Path, content: bytes) -> None:
     _trim(path.parent)
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         staged = Path(staging, path.name)
-        staged.write_bytes(content)
+        staged.write_bytes(content + seal(path, content))
         staged.replace(path)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from foothill.runtime.paths import cache_dir
+from foothill.runtime.paths import cache_dir, read_sealed, seal
 
 SOURCES = Path(__file__).parent / "native"
 TORCH = Path(torch.__file__).parent
@@ -34,15 +34,15 @@ class BuildError(RuntimeError):
 
 
 def library_path() -> Path:
-    """The built glue. If it is missing, one process builds it while the others wait."""
+    """The built glue. If it is missing or damaged, one process builds it while the others wait."""
     try:
         folder = cache_dir("glue")
         library = folder / f"{_fingerprint()}.so"
-        if not library.exists():
+        if read_sealed(library) is None:
             # The system drops this lock when its holder dies, however it dies.
             with open(library.with_suffix(".lock"), "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not library.exists():
+                if read_sealed(library) is None:
                     _compile(library)
     except OSError as error:
         raise BuildError(f"foothill could not store its native glue: {error}") from error
@@ -73,6 +73,8 @@ def _compile(library: Path) -> None:
     if done.returncode:
         complaint = done.stderr.decode(errors="replace")[:3000]
         raise BuildError(f"foothill could not build its native glue. {_REMEDY}\n{shlex.join(command)}\n{complaint}")
-    with open(part, "rb") as built:
+    with open(part, "r+b") as built:
+        built.write(seal(library, built.read()))  # the loader ignores what follows a library's end
+        built.flush()
         os.fsync(built.fileno())
     part.replace(library)

@@ -1,5 +1,6 @@
-"""Where foothill keeps what it builds."""
+"""Where foothill keeps what it builds, and how it knows that a file there is whole."""
 
+import hashlib
 import os
 import re
 import stat
@@ -7,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 FOLDERS = ("glue", "kernels", "graphs")
+_SEAL_BYTES = hashlib.sha256().digest_size
 
 
 def cache_dir(name: str) -> Path:
@@ -21,6 +23,21 @@ def cache_dir(name: str) -> Path:
 def entries(folder: Path) -> list[Path]:
     """The files that foothill put in a cache folder, which are named by digests. Any other file is its user's."""
     return [path for path in folder.iterdir() if re.match("[0-9a-f]{24}", path.name) and path.is_file()]
+
+
+def seal(path: Path, content: bytes) -> bytes:
+    """The bytes to store after `content` at `path`, by which `read_sealed` knows it."""
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is missing, or is not exactly what was written under its name."""
+    try:
+        stored = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    content = stored[:-_SEAL_BYTES]
+    return content if stored[-_SEAL_BYTES:] == seal(path, content) else None
 
 
 def _first_usable(roots: tuple[Path, ...], name: str) -> Path:
