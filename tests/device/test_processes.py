@@ -41,6 +41,14 @@ if __name__ == "__main__":
         else:
             raise AssertionError(message)
 
+    host, batch = torch.nn.Linear(3, 2), torch.randn(5, 3)
+    (expected := host(batch)).square().sum().backward()
+    for devices, given in (([0], batch.npu()), (None, batch.npu()), ([0, 2], batch)):
+        model = torch.nn.Linear(3, 2).npu()
+        model.load_state_dict(host.state_dict())
+        (got := torch.nn.DataParallel(model, devices)(given)).square().sum().backward()
+        torch.testing.assert_close([got.cpu(), model.weight.grad.cpu()], [expected, host.weight.grad])
+
     # Both start OpenMP's threads, which a forked child does not have.
     torch.set_num_threads(2)
     weight = torch.ones(512, 512, device="npu", requires_grad=True)
@@ -64,6 +72,23 @@ if __name__ == "__main__":
     print("finished")
 """
     run(tmp_path, program, FOOTHILL_DEVICES="4", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_inductor_still_compiles_cpu_graphs(tmp_path):
+    program = """
+import torch
+import torch_npu
+from torch._inductor.utils import run_and_get_code
+
+# Probing the processor and precompiling headers would take most of a minute.
+options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+x = torch.randn(8)
+with torch._inductor.config.patch(options):
+    result, (code,) = run_and_get_code(torch.compile(lambda x: x.sin() * 2, fullgraph=True), x)
+assert "cpp_fused" in code and torch.allclose(result, x.sin() * 2)
+print("finished")
+"""
+    run(tmp_path, program)
 
 
 def test_a_failed_build_warns_and_leaves_the_cpu_working(tmp_path):

@@ -9,6 +9,7 @@ from torch.distributed import BackendConfig
 from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.dlpack import DLDeviceType
 
+from foothill.device import data_parallel
 from foothill.runtime.storage import is_tiled
 
 _stock_dlpack_device = torch.Tensor.__dlpack_device__
@@ -22,6 +23,8 @@ def install() -> None:
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
     torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign, assignment]
+    for function in data_parallel.FUNCTIONS:
+        setattr(torch._C, function.__name__, function)
     BackendConfig.__init__ = _configure_backends  # type: ignore[method-assign, assignment]
 
 
