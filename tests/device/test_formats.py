@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -207,6 +208,43 @@ def test_resizing_leaves_the_private_format():
     assert target.cpu().tolist() == [3] * 900
     with pytest.raises(RuntimeError, match="private format"):
         cast(x, 29).untyped_storage().resize_(8)
+
+
+@pytest.mark.parametrize("length", [20, 900])
+def test_an_out_of_the_wrong_shape_still_writes_the_storage(length):
+    def run(whole):
+        with pytest.warns(UserWarning, match="resized"):
+            out = torch.add(whole.new_ones(length), 1, out=whole[1:2])
+        return out.tolist(), whole.tolist()
+
+    assert run(cast(torch.zeros(4, 20), 29)) == run(torch.zeros(4, 20))
+
+
+def test_a_storage_is_never_grown_or_sliced_as_plain_bytes():
+    x = torch.randn(32, 32)
+    formatted = cast(x, 29)
+    storage = formatted.untyped_storage()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        formatted.new_empty(0).set_(storage, 0, (5000,))
+    with pytest.raises(RuntimeError, match="part of a storage in FRACTAL_NZ"):
+        formatted.new_empty(0).set_(storage[128:256]).cpu()
+    storage.resize_(nbytes := storage.nbytes())
+    assert torch.equal(formatted.cpu(), x)
+    offloaded = storage.cpu()
+    storage.resize_(0), storage.resize_(nbytes), storage.copy_(offloaded)
+    assert torch.equal(formatted.resize_(5000)[:1024].cpu(), x.flatten())
+
+
+def test_threads_that_write_their_own_rows_lose_nothing():
+    formatted = cast(torch.zeros(4, 20), 29)
+
+    def count(row):
+        for step in range(1, 101):
+            formatted[row].add_(1) if row else formatted[:1].copy_(torch.full((1, 20), float(step)))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, range(4)))
+    assert formatted.tolist() == [[100] * 20] * 4
 
 
 def test_a_failed_write_leaves_no_stale_copy():

@@ -46,6 +46,16 @@ def test_the_key_holds_types_shapes_strides_and_scalars(lower):
     assert len(misses) == len(calls)
 
 
+def test_a_plan_is_made_for_the_number_of_threads(lower):
+    misses, threads = [], torch.get_num_threads()
+    lower(aten.leaky_relu.default, lambda *_: misses.append(torch.get_num_threads()) or NotImplemented)
+    x = torch.ones(1, device="npu")
+    for count in (threads + 1, threads) * 2:
+        torch.set_num_threads(count)
+        aten.leaky_relu(x)
+    assert misses == [threads + 1, threads]
+
+
 def test_a_write_that_overlaps_a_read_is_left_to_torch(lower):
     def hypot_(tape, x, y):
         tape.steps.append(AtenCall(aten.fill_.Scalar, (x, 7), {}, (None,)))

@@ -10,7 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_npu
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+
+from foothill.runtime.storage import write_count
 
 
 def assert_same(function, *inputs):
@@ -109,6 +112,44 @@ def test_recurrent_layers_and_their_gradients(kind):
         (model(given)[0].square().sum() + model(packed)[0].data.sum()).backward()
     for got, expected in zip(device.parameters(), host.parameters(), strict=True):
         torch.testing.assert_close(got.grad.cpu(), expected.grad)
+
+
+def test_forward_mode_zeros_have_no_memory_to_read():
+    def tangent(x, y):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, y)
+            results = [torch.dot(dual, y)[None], torch.cat([dual, y]), dual.clone().copy_(y)]
+            return forward_ad.unpack_dual(torch.cat(results)).tangent
+
+    assert_same(tangent, torch.randn(3), torch.randn(3))
+    target, zeros = torch.ones(80, 80, device="npu").t(), torch._efficientzerotensor((80, 80), device="npu:0")
+    assert not target.copy_(torch.ones_like(zeros)).copy_(zeros).any()
+    with pytest.raises(RuntimeError, match="immutable"):
+        zeros.copy_(target)
+
+
+def test_an_encoder_takes_a_padded_batch_for_inference():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 8)
+    padding = torch.arange(5) >= torch.tensor([[3], [5]])
+    expected = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(model.npu()(x.npu(), src_key_padding_mask=padding.npu()).cpu(), expected)
+
+
+def test_batch_norm_writes_its_statistics_only_in_training():
+    norm, x = torch.nn.BatchNorm1d(3).npu(), torch.randn(4, 3, device="npu")
+    for training in (False, True):
+        before = write_count(norm.running_mean)
+        norm.train(training)(x)
+        assert (write_count(norm.running_mean) > before) == training
+
+
+def test_only_host_tensors_can_be_pinned():
+    for make in (torch.empty, torch.ones, torch.randn):
+        with pytest.raises(RuntimeError, match="CPU tensors can be pinned"):
+            make(2, device="npu", pin_memory=True)
+    assert torch.empty_like(torch.ones(2, device="npu"), device="cpu", pin_memory=True).is_pinned()
 
 
 def test_moving_a_module_keeps_tied_weights_and_parameters():

@@ -218,6 +218,13 @@ def write_by_tape(weight):
     Replay(tape.finish([]), "npu")(weight)
 
 
+def write_and_raise(weight):
+    tape, x = one_input(4)
+    tape.steps.append(AtenCall(aten.index_fill_.int_Scalar, (x, 0, torch.tensor([0, 9]), 5), {}, (None,)))
+    with pytest.raises(IndexError):
+        Replay(tape.finish([]), "npu")(weight)
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -229,6 +236,7 @@ def write_by_tape(weight):
         lambda weight: torch.batch_norm(weight.new_ones(2, 4), None, None, weight, weight + 1, True, 0.5, 1, False),
         lambda weight: (host_alias(weight).add_(1), mark_written(weight)),
         write_by_tape,
+        write_and_raise,
     ],
 )
 def test_a_derived_tensor_is_shared_until_its_source_is_written(write):

@@ -139,6 +139,8 @@ def _describe(name: str) -> tuple[int, int]:
         traits |= Trait.CUSTOM | Trait.MIXES_DEVICES
     if name in _composite:
         traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
+    if op is torch.ops.aten.native_batch_norm.default:
+        traits |= Trait.WRITES_IN_TRAINING
     if op is _CAST:
         traits |= Trait.WHOLE_ON_ONE_DEVICE
     if op in LOWERINGS or (op in CUSTOM_OPERATORS and CUSTOM_OPERATORS[op].lowering):

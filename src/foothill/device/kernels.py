@@ -57,6 +57,12 @@ def _takes_data_of(tensor: Tensor, source: Tensor) -> bool:
     return keys.has(dense) and source_keys.has(dense) and {tensor.device.type, source.device.type} <= {"cpu", "npu"}
 
 
+@serves("_nested_tensor_from_mask_left_aligned")
+def _can_nest(tensor: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this before it packs a padded batch into a nested tensor, which npu lacks."""
+    return False
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 

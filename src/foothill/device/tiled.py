@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +29,8 @@ from foothill.runtime.tape import TapeBuilder, View, dense_strides
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _TAKE_TILES = ("npu::npu_grouped_matmul_swiglu_quant", "npu::npu_grouped_matmul_swiglu_quant_v2")
 _tapes = functools.lru_cache(maxsize=1024)
+# A write stores the whole storage back, and would undo what another thread wrote to other elements meanwhile.
+_writing = threading.RLock()
 
 
 def empty_with_format(shape: Sequence[int], name: Format, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -115,7 +119,8 @@ def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if op is CLONE:
         result = _clone(args[0], kwargs["memory_format"])
     elif op is COPY:
-        result = _copy(*args[:2])
+        with _writing if is_tiled(args[0]) else contextlib.nullcontext():
+            result = _copy(*args[:2])
     elif op is torch.ops.aten.resize_.default:
         if tuple(args[1]) == args[0].shape and args[0].is_contiguous() and not kwargs["memory_format"]:
             return args[0]
@@ -129,6 +134,14 @@ def with_base_formats(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Tensor]
 ) -> Any:
     """Calls `function` with each storage in a private format swapped for a plain copy, and stores what it writes."""
+    written = [tensor for tensor in written if isinstance(tensor, Tensor) and is_tiled(tensor)]
+    with _writing if written else contextlib.nullcontext():
+        return _with_plain_copies(function, args, kwargs, written)
+
+
+def _with_plain_copies(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Tensor]
+) -> Any:
     copies_by_storage: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor on the storage, and the copy's bytes
     stand_ins: dict[int, Tensor] = {}
 
@@ -141,7 +154,6 @@ def with_base_formats(
         return stand_ins.setdefault(id(value), native().with_storage(value, copies_by_storage[storage][1]))
 
     args, kwargs = _map(substitute, args), {name: _map(substitute, value) for name, value in kwargs.items()}
-    written = [tensor for tensor in written if id(tensor) in stand_ins]
     try:
         result = function(*args, **kwargs)
     finally:
@@ -149,15 +161,10 @@ def with_base_formats(
             mark_written(tensor)  # the plain copy has changed, so the storage must not keep it
 
     originals = {id(stand_ins[id(tensor)]): tensor for tensor in written}
-    stored = set()
-    for tensor in written:
-        stand_in, storage = stand_ins[id(tensor)], tensor.untyped_storage()._cdata
-        if geometry_of(stand_in) != geometry_of(tensor) or stand_in.ndim != tensor.ndim:
-            with torch.no_grad():  # it was an `out` of the wrong shape, which has no format to keep
-                tensor.set_(stand_in.untyped_storage(), stand_in.storage_offset(), stand_in.shape, stand_in.stride())
-        elif storage not in stored:
-            stored.add(storage)
-            _store(tensor, copies_by_storage[storage][1])
+    for storage, (owner, plain_bytes) in copies_by_storage.items():
+        pairs = [(each, stand_ins[id(each)]) for each in written if each.untyped_storage()._cdata == storage]
+        if pairs:
+            _write_back(owner, plain_bytes, pairs)
     owners = {copy.untyped_storage()._cdata: tensor for tensor, copy in copies_by_storage.values()}
 
     def restore(value: Any) -> Any:
@@ -167,6 +174,20 @@ def with_base_formats(
         return value if owner is None else native().with_storage(value, owner)
 
     return _map(restore, result) if owners else result
+
+
+def _write_back(owner: Tensor, plain_bytes: Tensor, written: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """`written` pairs tensors on the owner's storage with their stand-ins on its plain copy."""
+    if all(geometry_of(new) == geometry_of(old) and new.ndim == old.ndim for old, new in written):
+        _store(owner, plain_bytes)
+        return
+    # An `out` had the wrong shape. As in `resize_`, the storage leaves its format, and its other views follow.
+    native().swap_memory(owner, plain_bytes)
+    with torch.no_grad():
+        for tensor, stand_in in written:
+            moved = stand_in.untyped_storage()._cdata != plain_bytes.untyped_storage()._cdata
+            storage = (stand_in if moved else tensor).untyped_storage()
+            tensor.set_(storage, stand_in.storage_offset(), stand_in.shape, stand_in.stride())
 
 
 def any_tiled(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -182,6 +203,8 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 def _plain_bytes(tensor: Tensor, keep: bool) -> Tensor:
     """The tensor's storage in its base format. With `keep`, the storage holds on to it until it is next written."""
     record = record_of(tensor)
+    if _nbytes(tensor) != record.layout.numel * record.item_bytes:
+        raise RuntimeError(f"a tensor borrows part of a storage in {record.format}: cast that to a base format first")
     (plain,) = _untile_tape(record, tensor.device, keep)(native().bytes_of(tensor))
     set_record(plain, record._replace(format=default_format(len(record.sizes))))
     return plain

@@ -32,9 +32,10 @@ class Trait(enum.IntFlag):
     PARTIAL = 2048  # it may touch only some elements of its arguments
     COPIES = 4096  # as `copy_` does, perhaps to or from the host
     ALLOCATES = 8192  # and touches no values
+    WRITES_IN_TRAINING = 16384  # it writes no argument unless its `training` is true
 
 
-WRITTEN_SHIFT = 14  # above its traits, an operator's description has a bit for each argument that it writes
+WRITTEN_SHIFT = 15  # above its traits, an operator's description has a bit for each argument that it writes
 
 
 class Route(enum.IntEnum):

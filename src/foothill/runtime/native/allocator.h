@@ -250,49 +250,47 @@ void visit_stats(int pool, Visit visit) {
   }
 }
 
-struct NpuAllocator : HostBytes<c10::DeviceAllocator>{c10::DataPtr allocate(size_t bytes) override{
-                          return allocate_block(current_device, bytes, {kNpu, current_device});
-}  // namespace foothill
-c10::DeleterFnPtr raw_deleter() const override { return free_block; }
-bool initialized() override { return true; }
-void recordStream(const c10::DataPtr&, c10::Stream) override {}  // streams run in order
-void emptyCache(c10::MempoolId_t) override {
-  std::lock_guard lock(heap.mutex);
-  for (Pool& pool : heap.pools) trim(pool, 0);
-}
-c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-  std::lock_guard lock(heap.mutex);
-  return heap.pools[resolve_index(device)].stats;
-}
-void resetAccumulatedStats(c10::DeviceIndex device) override {
-  visit_stats(resolve_index(device), [](auto& all, auto& stat) {
-    stat.reset_accumulated();
-    all.num_ooms = all.num_alloc_retries = all.num_device_alloc = all.num_device_free = 0;
-  });
-}
-void resetPeakStats(c10::DeviceIndex device) override {
-  visit_stats(resolve_index(device), [](auto&, auto& stat) { stat.reset_peak(); });
-}
-std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-  size_t total = heap.pools[resolve_index(device)].total;
-  return {total - std::min<size_t>(total, getDeviceStats(device).reserved_bytes[0].current), total};
-}
-}
-&npu_allocator = *new NpuAllocator;
+struct NpuAllocator : HostBytes<c10::DeviceAllocator> {
+  c10::DataPtr allocate(size_t bytes) override { return allocate_block(current_device, bytes, {kNpu, current_device}); }
+  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}  // streams run in order
+  void emptyCache(c10::MempoolId_t) override {
+    std::lock_guard lock(heap.mutex);
+    for (Pool& pool : heap.pools) trim(pool, 0);
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    std::lock_guard lock(heap.mutex);
+    return heap.pools[resolve_index(device)].stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    visit_stats(resolve_index(device), [](auto& all, auto& stat) {
+      stat.reset_accumulated();
+      all.num_ooms = all.num_alloc_retries = all.num_device_alloc = all.num_device_free = 0;
+    });
+  }
+  void resetPeakStats(c10::DeviceIndex device) override {
+    visit_stats(resolve_index(device), [](auto&, auto& stat) { stat.reset_peak(); });
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    size_t total = heap.pools[resolve_index(device)].total;
+    return {total - std::min<size_t>(total, getDeviceStats(device).reserved_bytes[0].current), total};
+  }
+};
+auto& npu_allocator = *new NpuAllocator;
 
-struct PinnedAllocator : HostBytes<at::HostAllocator>{c10::DataPtr allocate(size_t bytes)
-                                                          override{return allocate_block(kPinnedPool, bytes, at::kCPU);
-}
-bool record_event(void*, void*, c10::Stream) override { return true; }
-void empty_cache() override {
-  std::lock_guard lock(heap.mutex);
-  trim(heap.pools[kPinnedPool], 0);
-}
-at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "npu keeps no statistics of pinned memory"); }
-void reset_accumulated_stats() override {}
-void reset_peak_stats() override {}
-}
-&pinned_allocator = *new PinnedAllocator;
+struct PinnedAllocator : HostBytes<at::HostAllocator> {
+  c10::DataPtr allocate(size_t bytes) override { return allocate_block(kPinnedPool, bytes, at::kCPU); }
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {
+    std::lock_guard lock(heap.mutex);
+    trim(heap.pools[kPinnedPool], 0);
+  }
+  at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "npu keeps no statistics of pinned memory"); }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+};
+auto& pinned_allocator = *new PinnedAllocator;
 
 // Takes the place of torch's CPU allocator. It passes everything on, except inside the calls that foothill makes.
 struct CpuAllocator : HostBytes<c10::Allocator> {

@@ -167,12 +167,15 @@ struct Hooks : at::PrivateUse1HooksInterface {
     return {kNpu, block && block->pool < kMaxDevices ? c10::DeviceIndex(block->pool) : current_device};
   }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
-    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    if (bytes == storage.nbytes()) return;
+    TORCH_CHECK(storage.resizable() || is_tiled(storage), "Trying to resize storage that is not resizable");
     TORCH_CHECK(!bytes || !is_tiled(storage), "cannot resize a storage in a private format: cast it to a base format");
     c10::DataPtr data = allocate_block(storage.device().index(), bytes, storage.device());
     if (data && storage.data()) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
     storage.set_data_ptr_noswap(std::move(data));
     storage.set_nbytes(bytes);
+    storage.unsafeGetStorageImpl()->set_allocator(&npu_allocator);
+    storage.unsafeGetStorageImpl()->set_resizable(true);
   }
 }& hooks = *new Hooks;
 

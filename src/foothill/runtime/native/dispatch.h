@@ -24,7 +24,8 @@ enum Trait {  // plans.Trait says what each means
   kPartial = 2048,
   kCopies = 4096,
   kAllocates = 8192,
-  kCountedBits = 14,
+  kWritesInTraining = 16384,
+  kCountedBits = 15,
 };
 enum Route { kDefault, kTape, kPython, kOnce = 4 };
 enum Sign { kHighRank = 60, kChannelsLast, kAlways };  // the lower bits are for types
@@ -108,6 +109,8 @@ class Call {
         traits_(op.describe()),
         schema_(handle.schema().arguments()),
         first_(stack.size() - schema_.size()) {
+    if (traits_ & kWritesInTraining && !arguments()[handle.schema().argumentIndexWithName("training").value()].toBool())
+      traits_ &= (1 << kCountedBits) - 1;
     for (size_t index : c10::irange(schema_.size())) scan(stack[first_ + index], index);
     if (device_.is_cpu()) device_ = {kNpu, current_device};
     if (traits_ & kWholeOnOneDevice && !stranger_ && !tiled_) traits_ &= ~uint64_t(kComposite);
@@ -240,7 +243,7 @@ class Call {
   Plan find_plan(bool in_pieces) {
     bool checked = !(hidden & kFromRules);
     Key key;
-    key.append({reinterpret_cast<intptr_t>(&op_), plan_cache.epoch,
+    key.append({reinterpret_cast<intptr_t>(&op_), plan_cache.epoch, at::get_num_threads(),
                 checked | in_pieces << 1 | device_.index() << 2 | int(c10::get_default_dtype_as_scalartype()) << 8});
     for (const IValue& value : arguments()) add_to_key(key, value);
     if (auto plan = plan_cache.find(key)) return std::move(*plan);
@@ -280,6 +283,8 @@ class Call {
     for (size_t index : c10::irange(schema_.size())) {
       IValue& value = stack_[first_ + index];
       if (value.isGenerator() || (value.isNone() && schema_[index].name() == "generator")) value = draw(value);
+      TORCH_CHECK(!value.isBool() || !value.toBool() || schema_[index].name() != "pin_memory",
+                  "Only dense CPU tensors can be pinned");
       relabelling.to_host(value, writes(index));
     }
     {

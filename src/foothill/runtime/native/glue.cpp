@@ -181,7 +181,8 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "tensor_address",
          [](Arguments a) { return reinterpret_cast<int64_t>(a[0].tensor().unsafeGetTensorImpl()); });
   define(scope, "scalar_type", [](Arguments a) { return a[0].value(c10::ScalarTypeType::get()); });
-  define(scope, "owners", [](Arguments a) { return int64_t(a[0].value(c10::AnyType::get()).toObject()->getSlot(0).use_count()); });
+  define(scope, "owners",
+         [](Arguments a) { return int64_t(a[0].value(c10::AnyType::get()).toObject()->getSlot(0).use_count()); });
   define(scope, "register_device", [](Arguments) { register_device(); });
   define(scope, "register_backend",
          [](Arguments a) { register_kernel<BackendKernel>(a[0].text(), DispatchKey::PrivateUse1); });
@@ -290,11 +291,15 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     if (!block) return;
     block->format = a[1].integer(), block->tiled = a[2].integer(), block->item_bytes = a[3].integer();
     block->base_sizes = c10::IntArrayRef(a[4].integers()), block->base_strides = c10::IntArrayRef(a[5].integers());
+    // `set_` would grow it as plain bytes, and so lose the format.
+    if (block->tiled) a[0].tensor().storage().unsafeGetStorageImpl()->set_resizable(false);
   });
   define(scope, "swap_memory", [](Arguments a) {
     const c10::Storage &one = a[0].tensor().storage(), &other = a[1].tensor().storage();
     size_t bytes = one.nbytes();
     other.set_data_ptr_noswap(one.set_data_ptr(std::move(other.mutable_data_ptr())));
     one.set_nbytes(other.nbytes()), other.set_nbytes(bytes);
+    for (auto* storage : {&one, &other})
+      storage->unsafeGetStorageImpl()->set_resizable(storage->allocator() && !is_tiled(*storage));
   });
 }

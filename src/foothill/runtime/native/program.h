@@ -311,6 +311,7 @@ class Run {
     Scoped hide(hidden, int(kFromAll));
     Stack stack;
     fill(step.arguments, stack, [&](const Values::Hole& hole) { return tensor(hole.view, hole.device); });
+    for (int64_t slot : step.written) mark_written(*live_[slot].storage);  // it may raise half-way
     step.op->callBoxed(stack);
     size_t count = 0;
     auto keep = [&](const IValue& value) {
@@ -385,7 +386,7 @@ struct Key : c10::SmallVector<int64_t, 64> {
   }
   void add_tensor(const Tensor& tensor) {
     push_back(int(tensor.scalar_type()) | int(tensor.device().type()) << 8 | uint8_t(tensor.device().index()) << 16 |
-              tensor.is_conj() << 24 | tensor.is_neg() << 25 | 1 << 26);
+              tensor.is_conj() << 24 | tensor.is_neg() << 25 | tensor._is_zerotensor() << 26 | 1 << 27);
     add_sizes(tensor.sizes(), tensor.strides());
   }
   std::string_view bytes() const { return {reinterpret_cast<const char*>(data()), size() * sizeof(int64_t)}; }

@@ -138,12 +138,21 @@ class Relabelling {
     bool written;
   };
 
+  // Forward-mode autograd makes zeros that have no memory, and a kernel would answer them with more of the CPU's kind.
+  Tensor zeros_for(const Tensor& npu, bool written) const {
+    TORCH_CHECK(!written, "ZeroTensors are immutable. Please materialize the tensor using `.clone()`.");
+    Backing backing(device_);
+    at::TensorBase zeros = at::detail::empty_cpu(npu.sizes(), npu.scalar_type());
+    if (zeros.nbytes()) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
+    return Tensor(std::move(zeros));
+  }
+
   Tensor alias(const Tensor& npu, bool written) {
+    if (npu._is_zerotensor()) return zeros_for(npu, written);
     const c10::Storage& storage = npu.storage();
     size_t needed = at::detail::computeStorageNbytes(npu.sizes(), npu.strides(), npu.itemsize(), npu.storage_offset());
-    TORCH_CHECK(needed <= storage.nbytes() && (storage.data() || !needed || npu._is_zerotensor()), "a tensor of shape ",
-                npu.sizes(), " needs ", needed, " bytes, but its storage has ", storage.nbytes(),
-                ": it was freed or resized");
+    TORCH_CHECK(needed <= storage.nbytes() && (storage.data() || !needed), "a tensor of shape ", npu.sizes(), " needs ",
+                needed, " bytes, but its storage has ", storage.nbytes(), ": it was freed or resized");
     Pair pair{npu, {}, {}, written};
     for (size_t index = 0; shared_ && index < pairs_.size(); ++index) {
       if (pairs_[index].npu.storage().is_alias_of(storage)) pair.host_storage = pairs_[index].host_storage;
