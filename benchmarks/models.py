@@ -1,6 +1,6 @@
 """Whole compiled models beside eager, Inductor, ONNX Runtime and OpenVINO. It needs foothill's `bench` extra.
 
-A first run takes about half an hour, nearly all of it the peers' compilation; `-k BERT-base` picks one model.
+A first run is slow, mostly for Inductor and the ONNX exports; `-k BERT-base` picks one model.
 """
 
 import copy
