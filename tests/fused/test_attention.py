@@ -338,3 +338,23 @@ def test_chunked_delta_rule_matches_the_recurrence(check):
         beta=torch.rand(80, 2).bfloat16(), initial_state=torch.randn(2, 2, 8, 16), g=-torch.rand(80, 2) / 4, scale=0.25,
         actual_seq_lengths=torch.tensor([70, 10], dtype=torch.int32),
     )  # fmt: skip
+
+
+def test_the_explicit_gradient_replays_the_dropout_under_seed_zero(npu, close):
+    inputs = npu(learned(heads()))
+    for _ in range(2):
+        out, largest, total, _, seed, offset, _ = torch_npu.npu_fusion_attention(*inputs, 4, "BNSD", keep_prob=0.5)
+    assert seed == 0 and offset > 0
+    state = {"keep_prob": 0.5, "seed": seed, "offset": offset}
+    dy = torch.randn_like(out)
+    with torch.no_grad():
+        saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out}
+        grads = torch_npu.npu_fusion_attention_grad(*inputs, dy, 4, "BNSD", **saved, **state)
+    for got, want in zip(grads[:3], torch.autograd.grad(out, inputs, dy), strict=True):
+        close(got, want.cpu(), 1e-4)
+
+
+def test_a_low_sink_leaves_a_row_without_keys_at_zero(npu, close):
+    inputs, sink, hidden = heads(), torch.tensor([-200.0, -torch.inf, 0.0, 1.0]), band(5, 9, 99, -1)
+    out = torch_npu.npu_fusion_attention(*npu(inputs), 4, "BNSD", atten_mask=npu(hidden), sink=npu(sink))[0]
+    close(out, attention(*inputs, 1.0, hidden, sink=sink.double())[0])

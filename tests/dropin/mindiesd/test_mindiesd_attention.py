@@ -226,3 +226,10 @@ def test_operators_are_well_formed():
         (ops.round_to_float8, (q.half(), 4)),
     ]:
         torch.library.opcheck(op.default, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_query_that_sees_no_key_gives_zeros(fused):
+    q, k, v = operands(1, 2, 5)
+    visible = torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    assert_close(attention_forward(*on_npu(q, k, v, visible), fused=fused, head_first=True), exact(q, k, v, visible))

@@ -50,8 +50,10 @@ def attend(problem: Attention, layout: str = "BNSD") -> Result:
     if sink is None:
         return Result(out, lse, largest)
     sink = sink.float()[:, None]
-    total = torch.logaddexp(lse.masked_fill(largest == -torch.inf, -torch.inf), sink)
-    return Result((out.float() * torch.exp(lse - total)[..., None]).to(out.dtype), total, torch.maximum(largest, sink))
+    sees_nothing = largest == -torch.inf
+    total = torch.logaddexp(lse.masked_fill(sees_nothing, -torch.inf), sink)
+    share = torch.exp(lse - total).masked_fill(sees_nothing, 0.0)
+    return Result((out.float() * share[..., None]).to(out.dtype), total, torch.maximum(largest, sink))
 
 
 def kernel_arguments(problem: Attention) -> tuple[Any, ...]:

@@ -82,5 +82,5 @@ def _plain_attention(
     scores = q @ k.transpose(2, 3) * scale
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
-    out = (scores.softmax(-1) @ v).to(query.dtype)
+    out = (torch._safe_softmax(scores, -1) @ v).to(query.dtype)  # zeros for a query that sees no key, as when fused
     return out if head_first else out.transpose(1, 2)
