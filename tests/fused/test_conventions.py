@@ -25,7 +25,27 @@ def infer(**options):
     return torch_npu.npu_fused_infer_attention_score(*[npu(2, 8, 64)] * 3, num_heads=4, **options)
 
 
+def grouped(dtype, **options):
+    ends = torch.tensor([1, 4], device="npu")
+    x, weight = npu(4, 8, dtype=dtype), npu(2, 8, 8, dtype=dtype)
+    return torch_npu.npu_grouped_matmul([x], [weight], group_list=ends, split_item=2, group_type=0, **options)
+
+
 REFUSED = {
+    "are for an int8 or int4 weight": lambda: grouped(torch.float16, antiquant_scale=[npu(2, 8)]),
+    "output_dtype, for a float x": lambda: grouped(torch.float16, output_dtype=torch.int8),
+    "takes no act_type": lambda: grouped(torch.int8, output_dtype=torch.int32, act_type=1),
+    "per_token_scale must have one value": lambda: grouped(
+        torch.int8, scale=[npu(2, 8).float()], per_token_scale=[npu(2).float()], output_dtype=torch.float16
+    ),
+    "output_dtype, for int8 by int4": lambda: torch_npu.npu_quant_matmul(
+        npu(2, 8, dtype=torch.int8), npu(8, 1, dtype=torch.int32), npu(8).float()
+    ),
+    "offset of ckv_cache needs its scale": lambda: torch_npu.npu_kv_rmsnorm_rope_cache(
+        *(npu(1, 1, 1, 12), npu(8), npu(1, 1, 1, 4), npu(1, 1, 1, 4), npu(1, dtype=torch.int64)),
+        *(npu(1, 1, 2, 4), npu(1, 1, 2, 8)),
+        c_kv_offset=npu(8).float(),
+    ),
     "gamma of shape": lambda: torch_npu.npu_rms_norm(npu(2, 8), npu(4)),
     "gamma must have dtype": lambda: torch_npu.npu_rms_norm(npu(2, 8), npu(8, dtype=torch.bfloat16)),
     "gamma must be on an npu": lambda: torch_npu.npu_rms_norm(npu(2, 8), torch.ones(8)),

@@ -264,3 +264,10 @@ def test_quantised_grouped_products(check):
     steps, step = by_row(half.double())
     dequantised = lambda *_: in_groups(grouped(steps.round(), w) * scale[OWNERS] * step[:, None])  # noqa: E731
     check(torch_npu.npu_quant_grouped_matmul_dequant, dequantised, half, w.mT.contiguous(), scale, ends)
+
+
+def test_group_sizes_place_the_scales_of_a_short_last_group(npu, close):
+    x, w, scale, rows = int8(5, 48, limit=8), int8(48, 16, limit=8), torch.rand(2, 16), torch.rand(5)
+    options = {"pertoken_scale": npu(rows), "output_dtype": torch.float16, "group_sizes": [0, 0, 32]}
+    got = torch_npu.npu_quant_matmul(*npu((to_int4(x), to_int4(w), scale)), **options)
+    close(got, x.double() @ (w.double() * scale.repeat_interleave(32, 0)[:48]) * rows[:, None])

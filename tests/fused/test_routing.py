@@ -231,3 +231,8 @@ def test_mla_prolog(check, quantised):
     check(
         torch_npu.npu_mla_prolog_v3, formula, *tensors, cache_index=torch.tensor([6, 1, 2]), tolerance=4e-2, **options
     )
+
+
+def test_a_negative_start_skips_the_whole_update(npu):
+    cache = torch_npu.scatter_update(*npu((torch.zeros(2, 4, 2), torch.tensor([-1, 1]), torch.ones(2, 3, 2))), 1)
+    assert cache[..., 0].tolist() == [[0, 0, 0, 0], [0, 1, 1, 1]]

@@ -136,7 +136,8 @@ def scatter_update_(self: Written, indices: Tensor, updates: Tensor, axis: int) 
         "updates", updates, [self.dtype], shape=[None if d in (0, axis) else n for d, n in enumerate(self.shape)]
     )
     batches = torch.arange(len(updates), device=self.device)[:, None]
-    positions = indices[:, None] + torch.arange(updates.shape[axis], device=self.device)
+    starts = indices[:, None]
+    positions = torch.where(starts < 0, -1, starts + torch.arange(updates.shape[axis], device=self.device))
     _write_places(self.movedim(axis, 1), [batches.expand_as(positions), positions], updates.movedim(axis, 1))
     return self
 

@@ -105,12 +105,17 @@ def _grouped_matmul(
             if not matrix.is_floating_point():
                 factor = given("antiquant_scale", antiquant_scale[expert])
                 matrix = dequantised_weight("antiquant_scale", matrix, factor, antiquant_offset[expert]).to(rows.dtype)
+            else:
+                is_plain = antiquant_scale[expert] is None and antiquant_offset[expert] is None
+                require(is_plain, "antiquant_scale and its offset are for an int8 or int4 weight")
+            check_choice("output_dtype, for a float x,", out_dtype, FLOATS)
             check_tensor("weight", matrix, [rows.dtype])
             check_tensor("bias", added, FLOATS, shape=matrix.shape[1:])
             return _ACTIVATIONS[act_type](float_product(rows, matrix, added)).to(out_dtype)
         check_tensor("x", rows, (torch.int8, torch.int32))
         check_tensor("weight", matrix, (torch.int8, torch.int32))
         if dtype == torch.int32:
+            require(not act_type, "an int32 output takes no act_type")
             total = integer_product(rows, unpacked_weight("weight", matrix, rows.shape[-1]))
             return total if added is None else total + added
         factor = given("scale", scale[expert])
@@ -124,6 +129,10 @@ def _grouped_matmul(
     require(len(x) == 1, f"x must have one tensor, or one for each of the {count} weights, but has {len(x)}")
     check_tensor("x", x[0], ranks=[2])
     groups = _groups(given("group_list", group_list), list_type, count, len(x[0]))
+    require(
+        not token_scale or token_scale[0].shape[:1] == x[0].shape[:1],
+        f"per_token_scale must have one value for each of the {len(x[0])} rows",
+    )
 
     def compute(expert: int, rows: slice) -> Tensor:
         return product(expert, x[0][rows], token_scale[0][rows] if token_scale else None)

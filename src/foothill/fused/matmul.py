@@ -78,8 +78,9 @@ def dequantised_weight(name: str, weight: Tensor, scale: Tensor, offset: Tensor 
 
 
 def scaled_product(
-    x: Tensor, weight: Tensor, scale: Tensor, token_scale: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
+    x: Tensor, weight: Tensor, scale: Tensor, token_scale: Tensor | None = None, bias: Tensor | None = None,
+    group: int = 0,
+) -> Tensor:  # fmt: skip
     """(x @ weight + int32 bias)·scale·token_scale + float bias in float32, for int8 and packed int4 operands.
 
     With int8 rows and an int4 weight, the card splits each row into two int4 halves and computes with x - 8. Its
@@ -92,7 +93,7 @@ def scaled_product(
     if bias is not None:
         check_broadcast("bias", bias, shape)
     if mixed or (scale.ndim == 2 and len(scale) > 1):
-        y = (x.float() - 8 * mixed) @ dequantised_weight("scale", weight, scale, None)
+        y = (x.float() - 8 * mixed) @ dequantised_weight("scale", weight, scale, None, group)
         if mixed and bias is not None:
             y, bias = y + bias.float(), None
         require(bias is None or bias.is_floating_point(), "bias cannot be int32 with a scale for each group")
@@ -184,15 +185,17 @@ def npu_quant_matmul(
         return total if bias is None else total + bias
     if x1.dtype != x2.dtype:
         require(bias is None, "int8 by int4 takes its bias as offset")
-        return scaled_product(x1, x2, scale, pertoken_scale, offset).to(dtype)
+        check_choice("output_dtype, for int8 by int4,", dtype, FLOATS)
+        return scaled_product(x1, x2, scale, pertoken_scale, offset, group_k).to(dtype)
     if offset is not None and offset.ndim == 2 and x1.dtype == torch.int32:  # the zero point of each group of weights
+        check_choice("output_dtype, with an offset for each group,", dtype, FLOATS)
         rows = unpack_int4(x1).float()
         y = rows @ dequantised_weight("scale", unpacked_weight("x2", x2, rows.shape[-1]), scale, -offset, group_k)
         require(bias is None, "int4 with an offset for each group takes no bias")
         return (y * _column("pertoken_scale", given("pertoken_scale", pertoken_scale), y.shape)).to(dtype)
     if scale.dtype == torch.float32 and pertoken_scale is None and dtype in (torch.int8, torch.float16):
         scale = truncated_to_19_bits(scale)
-    return finish(scaled_product(x1, x2, scale, pertoken_scale, bias), dtype, scale, offset)
+    return finish(scaled_product(x1, x2, scale, pertoken_scale, bias, group_k), dtype, scale, offset)
 
 
 @fused_op()

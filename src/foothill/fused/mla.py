@@ -27,6 +27,7 @@ def _store(
     """Write float32 [tokens, width] rows to a [blocks, block size, ...] cache, which is int8 if there is a scale."""
     check_tensor(name, cache, HALVES if scale is None else [torch.int8], [4])
     require(cache.shape[2:].numel() == rows.shape[1], f"{name} must hold {rows.shape[1]} values for each token")
+    require(scale is not None or offset is None, f"the offset of {name} needs its scale")
     for factor in (scale, offset):
         if factor is not None:
             check_broadcast(f"the scale and offset of {name}", factor.flatten(), rows.shape[1:])

@@ -167,6 +167,7 @@ def _define_capture_forms(function: Callable[..., tuple[Tensor, Tensor]]) -> Non
         return query.new_empty(0, dtype=torch.uint8)
 
     def into(*args: Any, workspace: Tensor | None = None, out: list[Tensor], **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The same, written into `out`."""
         require(len(out) == 2, f"out must be the output and the log-sum-exp, but has {len(out)} tensors")
         attention, lse = function(*args, **kwargs)
         check_tensor("out[0]", out[0], [attention.dtype])
