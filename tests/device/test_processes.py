@@ -15,9 +15,10 @@ def run(tmp_path, program, **settings):
 
 def test_first_uses_several_devices_fork_spawn_gloo_and_exit(tmp_path):
     program = """
-import sys
+import sys, threading, time
 import torch
 import torch_npu
+from foothill.runtime.glue import HOOKS
 
 def double(requests, answers, received):
     answers.put(requests.get() * 2)
@@ -62,6 +63,16 @@ if __name__ == "__main__":
         answer = answers.get(timeout=300)
         received.set()
         assert answer.is_npu == (method == "spawn") and torch.equal(answer.cpu(), weight.grad.cpu() * 2)
+    # A child must not inherit the lock of a thread that is writing a private format.
+    tiles, started = torch_npu.npu_format_cast(torch.zeros(2, 2).npu(), 29), threading.Event()
+    slow_write = (lambda _: (started.set(), time.sleep(0.2)), [tiles], {}, [tiles])
+    threading.Thread(target=HOOKS["with_base_formats"], args=slow_write).start()
+    started.wait()
+    child = torch.multiprocessing.get_context("fork").Process(target=tiles.neg_, daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+
     loader = torch.utils.data.DataLoader(range(4), batch_size=2, num_workers=1, pin_memory=True, timeout=300)
     assert [(batch.is_pinned(), batch.npu().sum().item()) for batch in loader] == [(True, 1), (True, 5)]
 

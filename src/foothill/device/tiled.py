@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ _TAKE_TILES = ("npu::npu_grouped_matmul_swiglu_quant", "npu::npu_grouped_matmul_
 _tapes = functools.lru_cache(maxsize=1024)
 # A write stores the whole storage back, and would undo what another thread wrote to other elements meanwhile.
 _writing = threading.RLock()
+os.register_at_fork(before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release)
 
 
 def empty_with_format(shape: Sequence[int], name: Format, dtype: torch.dtype, device: torch.device) -> Tensor:
