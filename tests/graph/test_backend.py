@@ -272,3 +272,17 @@ def test_dynamo_compiles_while_another_thread_traces(tapes, fuse):
         finally:
             finished.set()
     assert len(tapes) == 1 and other.result()[1] == ["fused"]
+
+
+def test_a_setting_that_the_graph_changes_is_changed_by_each_call(tapes):
+    def function(x):
+        torch.use_deterministic_algorithms(True)
+        return x + 1
+
+    run, x = compiled(function), torch.ones(1, device="npu")
+    for _ in range(2):
+        try:
+            assert run(x).item() == 2 and torch.are_deterministic_algorithms_enabled()
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert len(tapes) == 1

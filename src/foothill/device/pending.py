@@ -18,7 +18,6 @@ import numpy
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from foothill.card import faults, rules
@@ -26,6 +25,7 @@ from foothill.device import streams
 from foothill.device.regions import Region
 from foothill.device.streams import Stamp, StreamState
 from foothill.runtime.glue import never_compiled
+from foothill.runtime.modes import ThreadMode
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 
 MOST_COPIES = 64  # kept for a buffer
@@ -190,11 +190,7 @@ class PendingTensor(Tensor):
         return PendingArray.over(result, args[0]) if function is Tensor.numpy else result
 
 
-class _HostAccesses(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard that this turns off would import Dynamo, which takes seconds
-
+class _HostAccesses(ThreadMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _touches_values(op) and not _is_transfer(op, args, kwargs):

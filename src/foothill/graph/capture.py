@@ -78,6 +78,8 @@ def _interpret(module: fx.GraphModule, args: Sequence[Any], checked: Checked) ->
 
 
 def _evaluate(module: fx.GraphModule, node: fx.Node, args: Sequence[Any], kwargs: Any) -> Any:
+    if node.target is torch._C._set_deterministic_algorithms:
+        raise Untraceable("a replay would not change the setting")
     if callable(node.target):
         return node.target(*args, **kwargs)
     if node.op == "call_method":

@@ -18,6 +18,7 @@ SMALLEST_WORTH_CUTTING = 200  # nodes
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SET_STATE = (
     torch._C._set_grad_enabled,
+    torch._C._set_deterministic_algorithms,
     torch.amp.autocast_mode._enter_autocast,
     torch.amp.autocast_mode._exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode,

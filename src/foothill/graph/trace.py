@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from foothill.graph.checking import Checked
 from foothill.graph.results import Layout
 from foothill.graph.shapes import Number, Returned, Untraceable, infer
+from foothill.runtime.modes import ThreadMode
 from foothill.runtime.replay import resolve_device
 from foothill.runtime.schemas import from_glue, has_kernel, in_order, written_arguments, written_positions
 from foothill.runtime.tape import span
@@ -145,7 +146,7 @@ def _schema(op: OpOverload) -> _Schema:
     )
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(ThreadMode):
     supports_higher_order_operators = True
 
     def __init__(
@@ -157,18 +158,6 @@ class _Tracer(TorchDispatchMode):
         self._inlined = inlined
         self._checked = checked
         self._storage_bytes: list[int] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard that this turns off would import Dynamo, which takes seconds
-
-    # The base class also sets flags that all threads share, and Dynamo compiles nothing while they are set.
-    def __enter__(self) -> _Tracer:
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
     def allocate(self, device: torch.device, layout: Layout) -> Symbol:
         self._storage_bytes.append(span(layout.shape, layout.strides) * layout.dtype.itemsize)
