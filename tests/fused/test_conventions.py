@@ -41,6 +41,9 @@ REFUSED = {
     "output_dtype, for int8 by int4": lambda: torch_npu.npu_quant_matmul(
         npu(2, 8, dtype=torch.int8), npu(8, 1, dtype=torch.int32), npu(8).float()
     ),
+    "int32 output_dtype is for int8": lambda: torch_npu.npu_quant_matmul(
+        *[torch.ones(8, 8).to(torch.float8_e4m3fn).npu()] * 2, npu(8).float(), output_dtype=torch.int32
+    ),
     "offset of ckv_cache needs its scale": lambda: torch_npu.npu_kv_rmsnorm_rope_cache(
         *(npu(1, 1, 1, 12), npu(8), npu(1, 1, 1, 4), npu(1, 1, 1, 4), npu(1, dtype=torch.int64)),
         *(npu(1, 1, 2, 4), npu(1, 1, 2, 8)),

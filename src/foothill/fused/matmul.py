@@ -167,6 +167,7 @@ def npu_quant_matmul(
 
     if left in (FLOAT4, *FLOAT8S):
         check_choice("x2's dtype", right, (FLOAT4, *FLOAT8S))
+        require(dtype != torch.int32, "an int32 output_dtype is for int8 operands")
         x1 = unpack_float4(x1) if left == FLOAT4 else x1.view(left)
         x2 = unpacked_weight("x2", x2 if right == FLOAT4 else x2.view(right), x1.shape[-1], right == FLOAT4)
         rows = _float_operand("pertoken_scale", x1, pertoken_scale, pertoken_scale_dtype, -1, [group_m, group_k])
