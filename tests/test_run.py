@@ -132,6 +132,24 @@ def test_the_plugin_runs_each_chip_skips_timing_and_lists_uncaught_faults(tmp_pa
     assert f"FAULT [no-bfloat16, on 310p] at {tmp_path}/test_user.py:8" in output
 
 
+FAULTY_FIXTURE = """\
+import pytest, torch, torch_npu
+
+@pytest.fixture
+def table():
+    return torch.empty([1] * 9, device="npu").clone()
+
+def test_table(table):
+    pass
+"""
+
+
+def test_keeping_going_fails_a_test_whose_fixture_has_a_fault(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOOTHILL_KEEP_GOING", "1")
+    output = run_pytest(tmp_path, FAULTY_FIXTURE).stdout
+    assert "1 failed" in output and "FAULT [rank-above-eight]" in output
+
+
 def test_the_plugin_changes_nothing_without_the_device(tmp_path):
     done = run_pytest(tmp_path, "import sys\ndef test_plain():\n    assert 'torch' not in sys.modules\n", "-q")
     assert done.returncode == 0 and "foothill" not in done.stdout

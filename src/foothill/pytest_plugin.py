@@ -10,6 +10,7 @@ from foothill import activation
 from foothill.card import chips
 
 _FROM_WORKERS = pytest.StashKey[list[dict[str, Any]]]()
+_COUNTS_BEFORE = pytest.StashKey[dict[tuple[str, ...], int]]()  # of each fault, before a test's fixtures
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -61,7 +62,12 @@ def npu_chip(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) ->
         yield chip
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    if _device_works():
+        from foothill.card import faults
+
+        item.stash[_COUNTS_BEFORE] = {key: fault.count for key, fault in faults.journal.items()}
     if item.get_closest_marker("npu_hardware") and (activation.is_active() or activation.why_hidden() is None):
         pytest.skip("needs a real card: this npu is foothill's")
 
@@ -77,12 +83,6 @@ def _device_works() -> bool:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """A fault that a passing test caught was expected. One that was let pass fails the test."""
-    if not _device_works():
-        from_before = {}
-    else:
-        from foothill.card import faults
-
-        from_before = {key: fault.count for key, fault in faults.journal.items()}
     try:
         yield
     finally:
@@ -91,7 +91,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
             races.forget_everything()
     if _device_works():
-        _judge_new_faults(from_before)
+        _judge_new_faults(item.stash.get(_COUNTS_BEFORE, {}))
 
 
 def _judge_new_faults(from_before: dict[tuple[str, ...], int]) -> None:
