@@ -244,17 +244,18 @@ class PendingArray(numpy.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _on_plain_arrays(function, args, kwargs)
 
-    def tolist(self) -> Any:
-        return self._read().tolist()
 
-    def item(self, *args: Any) -> Any:
-        return self._read().item(*args)
+def _reading(name: str) -> Callable[..., Any]:
+    return lambda array, *args, **kwargs: getattr(array._read(), name)(*args, **kwargs)
 
-    def __repr__(self) -> str:
-        return repr(self._read())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read().__reduce_ex__(protocol)
+# These methods read the values with no ufunc or array function.
+_READING_METHODS = """
+    argmax argmin argsort astype copy dot flatten item nonzero repeat searchsorted take tobytes tofile tolist
+    __bool__ __copy__ __deepcopy__ __float__ __index__ __int__ __reduce_ex__ __repr__ __str__
+"""
+for _name in _READING_METHODS.split():
+    setattr(PendingArray, _name, _reading(_name))
 
 
 def _on_plain_arrays(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
