@@ -149,7 +149,7 @@ class Graph:
         if stream.is_capturing:
             faults.report(rules.CAPTURE_REPLAY, "a graph cannot be replayed during a capture")
         captured.check_alive(self._outside)
-        if stream.id != streams.DEFAULT_STREAM or races.is_tracking():
+        if races.watches(stream):
             races.note("a graph's replay", self.device, False, True, self._read, self._written, ())
         queues.launch(stream, self.items)
 

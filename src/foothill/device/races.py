@@ -104,6 +104,11 @@ def is_tracking() -> bool:
     return _idle_calls < IDLE_CALLS or bool(_side_work) or faults.keeps_going()
 
 
+def watches(stream: StreamState) -> bool:
+    """Whether work that the glue does not see must be noted, if it is issued to this stream."""
+    return stream.id != streams.DEFAULT_STREAM or is_tracking()
+
+
 def rest() -> None:
     """Stops tracking, unless some side stream has work that the host has not waited for."""
     global _idle_calls

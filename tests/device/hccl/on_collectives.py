@@ -1,8 +1,10 @@
 """Each collective against its formula. Every rank can make every rank's input, from a seed."""
 
 import itertools
+import os
 import random
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +57,14 @@ def check_the_default_group_serves_npu_and_the_cpu(rank):
 
 
 check_the_default_group_serves_npu_and_the_cpu.backend = None
+
+
+def check_ranks_on_one_machine_need_no_setting_to_meet(rank):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=""):
+        group = dist.new_group()
+    dist.all_reduce(x := torch.ones(1).npu(), group=group)
+    assert x.item() == rank.size
+    dist.barrier()
 
 
 def check_a_group_bound_to_a_device(rank):

@@ -48,6 +48,16 @@ def check_a_mismatch_names_the_ranks(rank):
     dist.barrier()
 
 
+def check_synchronize_raises_for_a_failed_call_that_nothing_waited_for(rank):
+    dist.all_reduce(ones(4 + rank.index), group=dist.new_group(), async_op=True)
+    with pytest.raises(dist.DistBackendError, match="disagree on the size"):
+        torch.npu.synchronize()
+    with pytest.raises(dist.DistBackendError, match="disagree on the size"):
+        dist.all_reduce(ones(4 + rank.index), group=dist.new_group(), async_op=True).wait()
+    torch.npu.synchronize()
+    dist.barrier()
+
+
 def check_a_mismatched_send_fails_both_ends(rank):
     group = dist.new_group([rank.size - 2, rank.size - 1])
     if rank.index >= rank.size - 2:

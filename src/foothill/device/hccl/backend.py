@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from foothill.device import core, hccl, queues, races, streams
-from foothill.device.hccl import operators, work
+from foothill.device.hccl import network, operators, work
 from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Step
 from foothill.runtime import interception
@@ -47,7 +47,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         if not isinstance(options, _Options):
             options = _Options() if options is None else _Options(_timeout=options)
         core.require()
-        super().__init__(store, rank, size, options._timeout)
+        super().__init__(store, rank, size, network.gloo_options(store, rank, size, options._timeout))
         self.links = Links(self, options.global_ranks_in_group)
         self._group_name = options.group_id
         self._lanes: dict[Any, work.Lane] = collections.defaultdict(work.Lane)
@@ -68,8 +68,10 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         self.links.require_working()
         written = [tensor for step in steps for tensor in step.written]
         stream = streams.current_stream(steps[0].device)
-        if races.is_tracking():
+        if races.watches(stream):
             read = [tensor for step in steps for tensor in step.read]
+            for tensor in (*read, *written):  # as torch_npu does, so a program may free them at once
+                races.record_stream_of(tensor, stream)
             races.note(steps[0].call.name, stream.device, False, False, read, written, ())
         lane = self._lanes[steps[0].lane]
         if stream.queue is not None and _is_intercepted():

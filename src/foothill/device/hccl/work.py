@@ -24,6 +24,7 @@ _EXIT_GRACE = 2.0  # seconds that a lane may take to finish at exit
 
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 _lent: set[Handle] = set()
+_unseen_failures: dict[futures.Future[None], Exception] = {}  # of calls that nothing has waited for
 
 
 class Lane:
@@ -68,6 +69,7 @@ def _serve(jobs: queue.SimpleQueue[tuple[Job, futures.Future[None]] | None]) -> 
         try:
             job()
         except Exception as error:
+            _unseen_failures[outcome] = error
             outcome.set_exception(error)
         else:
             del job, entry  # the waiter may count on its tensors being free
@@ -103,6 +105,9 @@ class Handle(Work):
             self._outcome.result(timeout.total_seconds() or None)
         except futures.TimeoutError:
             raise DistBackendError(f"hccl: the call did not finish within {timeout.total_seconds():g} s") from None
+        except Exception:
+            _unseen_failures.pop(self._outcome, None)
+            raise
         streams.wait(self._issued, streams.current_stream(self._device))
         self._release_if_returned()
         return True
@@ -146,6 +151,10 @@ def _completed(tensors: list[Tensor]) -> torch.futures.Future[list[Tensor]]:
 def _drain_all() -> None:
     for lane in tuple(_lanes):
         lane.drain()
+    errors = list(_unseen_failures.values())
+    _unseen_failures.clear()
+    if errors:
+        raise errors[0]
 
 
 @atexit.register
