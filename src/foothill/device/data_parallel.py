@@ -9,7 +9,10 @@ from torch import Tensor
 
 def _device(index: int | None) -> torch.device:
     """-1 is the host, and None the current device."""
-    return torch.device("cpu") if index == -1 else torch.device(torch._utils._get_available_device_type(), index)
+    if index == -1:
+        return torch.device("cpu")
+    kind = torch._utils._get_available_device_type()
+    return torch.device(kind) if index is None else torch.device(kind, index)
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
