@@ -40,7 +40,7 @@ def resample_tiles(
             return [(along(axis, span.indices()), None)]
         positions, weights = table
         return [
-            (along(axis, positions[tap, span].load()), weights and along(axis, weights[tap, span].load()))
+            (along(axis, positions[tap, span].load()), along(axis, weights[tap, span].load()) if weights else None)
             for tap in range(tap_count)
         ]
 

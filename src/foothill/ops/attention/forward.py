@@ -76,7 +76,7 @@ def attention(
                 if few_rows:
                     blend.store(blend.load() + (scores.load().unsqueeze(2) * values.load()).sum(1))
                 elif in_pairs:
-                    weights = tl.Panels.local(value.dtype, *scores.shape)
+                    weights = tl.Panels.local(value.dtype, scores.shape[0], scores.shape[1])
                     weights.store(scores.load())
                     blend.store(tl.dot(values.permute(1, 0).load(), weights, blend.load()))
                 else:
