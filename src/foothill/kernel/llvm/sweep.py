@@ -143,7 +143,7 @@ class _Strips(_Folding):
 
     def _strip(self, columns: Ramp, is_whole: bool) -> None:
         code, height = self.code, self.code.dim(self.shape[len(self.outer)])
-        after = (columns, *[ZERO] * (len(self.shape) - len(self.outer) - 2))
+        after: Point = (columns, *[ZERO] * (len(self.shape) - len(self.outer) - 2))
         totals = self.accumulators(columns.lanes)
         with code.when(code.asm.binary("icmp sgt", height, 0)):
             self.hoist((*self.outer, _MOVING, *after), _MOVING)

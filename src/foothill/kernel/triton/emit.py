@@ -36,7 +36,7 @@ def product(a, b):
 class Position(NamedTuple):
     """The indices of a block along one axis, and which of them lie inside the tile."""
 
-    index: Term
+    at: Term
     inside: Term | None
 
 
@@ -155,12 +155,12 @@ class _Emitter:
                         indices = [self.value(index, point) for index in store.indices]
                         self.store(store.window, indices, self.value(store.value, point), self.mask(point, store.mask))
                     else:
-                        indices = [position.index for position in point]
+                        indices = [position.at for position in point]
                         self.store(store.window, indices, self.value(store.value, point), self.mask(point))
             for store, total in totals.items():
                 for axis in folded:
                     total = fold(source, folds[store].op, total, axis)
-                self.store(store.window, [position.index for position in kept], total, self.mask(kept))
+                self.store(store.window, [position.at for position in kept], total, self.mask(kept))
 
     def accumulate(self, total: Term, reduction: ir.Reduce, point: Point) -> None:
         after = compute(self.source, reduction.op, total.dtype, total, self.value(reduction.operand, point))
@@ -179,10 +179,10 @@ class _Emitter:
                 right = self.dot_operand(dot.right, (self.on_axis(steps, 0, 2), column))
                 options = f'input_precision="{precision}", out_dtype={type_name(dot.dtype)}'
                 source.emit(f"{total} = tl.dot({left}, {right}, {total}, {options})")
-            self.store(store.window, [row.index, column.index], total, self.mask((row, column)))
+            self.store(store.window, [row.at, column.at], total, self.mask((row, column)))
 
     def dot_operand(self, tile: ir.Value, point: Point) -> Term:
-        indices = [position.index for position in point]
+        indices = [position.at for position in point]
         if len(tile.shape) == 3:  # panels
             panel, within = (self.source.let(f"{indices[1]} {op} {tile.shape[2]}", torch.int64) for op in ("//", "%"))
             indices = [panel, indices[0], within]
@@ -203,19 +203,19 @@ class _Emitter:
             case ir.Constant():
                 return self.source.constant(value.value, value.dtype)
             case ir.Iota():
-                return self.source.cast(point[0].index, value.dtype)
+                return self.source.cast(point[0].at, value.dtype)
             case ir.Rearrange():
                 first = Position(self.zero, None)
                 return self.value(value.operand, tuple(first if axis is None else point[axis] for axis in value.axes))
             case ir.Load():
                 moving = tuple(p for p, stride in zip(point, value.window.strides, strict=True) if stride != 0)
-                return self.load(value.window, [position.index for position in point], self.mask(moving))
+                return self.load(value.window, [position.at for position in point], self.mask(moving))
             case ir.Gather():
                 indices = [self.value(index, point) for index in value.indices]
                 return self.load(value.window, indices, self.mask(point, value.mask))
             case ir.Pack():
                 panel, row, within = point
-                column = self.source.let(f"{panel.index} * {value.shape[2]} + {within.index}", torch.int64)
+                column = self.source.let(f"{panel.at} * {value.shape[2]} + {within.at}", torch.int64)
                 inside = self.source.let(
                     f"{self.mask(point)} & ({column} < {self.dim(value.operand.shape[1])})", torch.bool
                 )
