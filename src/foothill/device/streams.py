@@ -171,10 +171,10 @@ def synchronize_stream(stream: StreamState, what: str = "Stream.synchronize()") 
     _host_learns(_close_epoch(stream))
 
 
-def synchronize_device(device: int) -> None:
+def synchronize_device(device: int, what: str = "torch.npu.synchronize()") -> None:
     for stream in list(_streams.values()):
         if stream.device == device:
-            synchronize_stream(stream, "torch.npu.synchronize()")
+            synchronize_stream(stream, what)
     for finish in on_device_wait:
         finish()
 

@@ -1,9 +1,11 @@
 """What needs no second process: where a rank listens, and how its calls meet race tracking."""
 
-import contextlib
+import gc
 import os
 import socket
+import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,10 +20,11 @@ TIMEOUT = timedelta(seconds=60)
 
 def listening():
     found = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError), socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as copy:
-            if copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                found.add(copy.getsockname())
+    for link in Path("/proc/self/fd").iterdir():
+        if link.is_socket():
+            with socket.socket(fileno=os.dup(int(link.name))) as copy:
+                if copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    found.add(copy.getsockname())
     return found
 
 
@@ -69,3 +72,30 @@ def test_a_collective_on_a_stream_that_was_idle_is_tracked(opened):
     x = torch.ones(4).npu() * 2
     with torch.npu.stream(side), pytest.raises(RuntimeError, match="stream-race"):
         dist.all_reduce(x)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_barrier_waits_for_every_stream(opened, is_async):
+    with torch.npu.stream(torch.npu.Stream()):
+        x = torch.ones(4, device="npu")
+    dist.barrier(async_op=True).wait() if is_async else dist.barrier()
+    assert x.sum().item() == 4
+
+
+def test_a_call_that_is_seen_to_be_complete_races_with_nothing(opened):
+    with torch.npu.stream(torch.npu.Stream()):
+        work = dist.all_reduce(x := torch.ones(4, device="npu"), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    assert x.sum().item() == 4
+
+
+def test_destroyed_groups_do_not_pile_up_sockets(opened):
+    counts = set()
+    for _ in range(5):
+        group = dist.new_group()
+        dist.barrier(group, async_op=True).wait()
+        dist.destroy_process_group(group)
+        gc.collect()
+        counts.add(len(listening()))
+    assert max(counts) <= min(counts) + 1

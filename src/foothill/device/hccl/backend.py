@@ -73,7 +73,12 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
             for tensor in (*read, *written):  # as torch_npu does, so a program may free them at once
                 races.record_stream_of(tensor, stream)
             races.note(steps[0].call.name, stream.device, False, False, read, written, ())
-        lane = self._lanes[steps[0].lane]
+
+        def after_wait() -> None:
+            if ends_all_work:
+                streams.synchronize_device(stream.device, "barrier()")
+
+        lane, ends_all_work = self._lanes[steps[0].lane], steps[0].ends_all_work
         if stream.queue is not None and _is_intercepted():
             if steps[0].lane is not None:
                 raise NotImplementedError("foothill cannot capture a point-to-point call in a graph")
@@ -84,8 +89,9 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
             outcome = lane.submit(self._prepare(steps, timeout))
         else:
             lane.run(self._prepare(steps, timeout))
+            after_wait()
             return work.finished()
-        return work.Handle(written, outcome, stream).lend()
+        return work.Handle(written, outcome, stream, after_wait).lend()
 
     def _prepare(self, steps: Sequence[Step], timeout: timedelta | None) -> work.Job:
         """Does what must happen on the calling thread, and returns the rest."""

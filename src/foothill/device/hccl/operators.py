@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from foothill.card import chips, faults, rules
-from foothill.device import streams
 from foothill.device.hccl import reductions, steps
 from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Parts, Step
@@ -193,7 +192,6 @@ def _scatter(links: Links, outputs: Tensors, inputs: Sequence[Tensors], root: in
 
 @_plans("barrier")
 def _barrier(links: Links, tensor: Tensor, device_ids: list[int]) -> list[Step]:
-    streams.synchronize_stream(streams.current_stream(tensor.get_device()), "barrier()")
     return [steps.barrier(links, tensor.get_device())]
 
 

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     written: Sequence[Tensor]
     exchanges: Callable[[Flat, Flat], None] | None  # over `read` and `written`; None for a point-to-point call
     lane: tuple[int, bool] | None = None  # a point-to-point call's peer, and whether it sends
+    ends_all_work: bool = False  # a wait for it is also a wait for the whole device
 
     def start(self, links: Links, read: Flat, written: Flat, timeout: timedelta | None) -> Callable[[], None]:
         """Returns what is left to do once the earlier calls of the lane are over."""
@@ -135,7 +136,8 @@ def scatter(links: Links, output: Tensor, inputs: Sequence[Tensor], root: int) -
 
 def barrier(links: Links, device: int) -> Step:
     nothing, zeros = [None] * links.size, (0,) * links.size
-    return Step(Call("barrier", "", (), zeros, zeros), device, (), (), lambda *_: links.exchange(nothing, nothing))
+    call = Call("barrier", "", (), zeros, zeros)
+    return Step(call, device, (), (), lambda *_: links.exchange(nothing, nothing), ends_all_work=True)
 
 
 def transfer(links: Links, tensor: Tensor, peer: int, sends: bool) -> Step:

@@ -79,8 +79,11 @@ def _serve(jobs: queue.SimpleQueue[tuple[Job, futures.Future[None]] | None]) -> 
 class Handle(Work):
     """As on the card, waiting for it also orders the waiting stream after the stream that issued it."""
 
-    def __init__(self, tensors: list[Tensor], outcome: futures.Future[None], stream: streams.StreamState) -> None:
+    def __init__(
+        self, tensors: list[Tensor], outcome: futures.Future[None], stream: streams.StreamState, after_wait: Job
+    ) -> None:
         super().__init__()
+        self._after_wait = after_wait
         self._tensors, self._outcome, self._device = tensors, outcome, stream.device
         streams.observe()  # so that torch.npu.synchronize() waits for it
         self._issued = streams.EventState()
@@ -110,6 +113,7 @@ class Handle(Work):
             raise
         streams.wait(self._issued, streams.current_stream(self._device))
         self._release_if_returned()
+        self._after_wait()
         return True
 
     def synchronize(self) -> None:
@@ -118,7 +122,7 @@ class Handle(Work):
     block_current_stream = synchronize
 
     def is_completed(self) -> bool:
-        return self._outcome.done()
+        return self._outcome.done() and streams.query_event(self._issued)
 
     def is_success(self) -> bool:
         return self.exception() is None
