@@ -173,3 +173,16 @@ def test_winograd_stays_within_the_error_bound(dtype, x_shape, outputs, padding,
     assert "convolve_winograd" in events_of(profile)
     expected = functional.conv2d(x, weight, bias, padding=padding).relu() + shift
     assert (got.cpu() - expected).abs().max() < bound * expected.abs().max()
+
+
+def test_winograd_keeps_nan_and_infinity_where_the_direct_sum_has_them():
+    torch.manual_seed(0)
+    values = [torch.randn(shape) for shape in [(2, 40, 21, 23), (70, 40, 3, 3), (70,), (2, 70, 1, 1)]]
+    x, weight, bias, shift = values
+    x[0, 3, 0, 0], x[0, 5, 9, 9], x[1, 39, 20, 22] = torch.inf, torch.nan, -torch.inf
+    tensors = [tensor.npu() for tensor in values]
+    with torch.autograd.profiler.profile() as profile:
+        (got,) = fused_layer(*tensors, ([1, 1], [1, 1], [1, 1], False, [0, 0], 1))(*tensors)
+    assert "convolve_winograd" in events_of(profile)
+    expected = functional.conv2d(x.double(), weight.double(), bias.double(), padding=1).relu() + shift
+    torch.testing.assert_close(got.cpu().double(), expected, rtol=0, atol=5e-4, equal_nan=True)

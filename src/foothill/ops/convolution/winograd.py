@@ -114,10 +114,23 @@ def _restore_square(sums: tl.Ref) -> tl.Ref:
     return square
 
 
+def _sum_directly(image: tl.Ref, top: tl.Tile, left: tl.Tile, taps: tl.Ref, square: tl.Ref) -> None:
+    """Evaluation turns an infinity into NaN and spreads it over the square, so such a square is done again."""
+    square.store(0)
+    for i, j in tl.loop(3, 3):
+        weights = taps[i, j].load()
+        for row in tl.loop(square.shape[0]):
+            y, x = top + row + i, (tl.arange(square.shape[1]) + left + j).unsqueeze(1)
+            inside = (y >= 0) & (y < image.shape[0]) & (x >= 0) & (x < image.shape[1])
+            inputs = image.gather(y, x, tl.arange(image.shape[2]), mask=inside).to(torch.float32)
+            square[row].store(tl.dot(inputs, weights, square[row].load()))
+
+
 @tl.kernel
 def convolve_winograd(
     x: tl.Ref,
     filters: tl.Ref,
+    taps: tl.Ref,
     result: Sequence[Any],
     padding: Sequence[tl.Tile],
     task: Sequence[tl.Tile],
@@ -149,6 +162,9 @@ def convolve_winograd(
             for square in tl.loop(squares.length):
                 image, rows, positions = locate(squares.start + square)
                 total = _restore_square(sums[:, :, square])[: rows.length, : positions.length]
+                with tl.when((total.load() * 0.0).sum() != 0.0):
+                    corner = rows.start - padding[0], positions.start - padding[1]
+                    _sum_directly(x[image], *corner, taps[..., part], total)
                 finish(total.load(), result, (image, rows, positions, part), function)
 
 
@@ -182,9 +198,10 @@ def winograd(tape: TapeBuilder, x: View, filters: View, result: Result, padding:
     def ungrouped(view: View) -> View:
         return view.as_strided((*view.shape[:3], view.shape[4]), (*view.strides[:3], view.strides[4]))
 
+    taps = filters.as_strided(filters.shape[1:], filters.strides[1:])
+
     def fill(target: View) -> None:
-        only_group = filters.as_strided(filters.shape[1:], filters.strides[1:])
-        transform_filters.launch(tape, contiguous(tape, only_group), target, side=side)
+        transform_filters.launch(tape, contiguous(tape, taps), target, side=side)
 
     form, (inputs, outputs), points = tl.panel_format(torch.float32), filters.shape[-2:], (side + 2) ** 2
     packed = tape.derive(filters, ("winograd", side), torch.float32, form.shape(points * inputs, outputs), fill)
@@ -192,4 +209,6 @@ def winograd(tape: TapeBuilder, x: View, filters: View, result: Result, padding:
     sizes, multiples = (_squares(result.out, side), outputs), (2, form.width)
     task = share_out(1, sizes, multiples, tallest, (TRANSFORM_COST, STREAMING_COST))
     x, result = ungrouped(pad(tape, x, (0, 0), (0, 0))), result.map(ungrouped)
-    convolve_winograd.launch(tape, x, packed, result.arguments(), padding, task, side=side, function=result.function)
+    convolve_winograd.launch(
+        tape, x, packed, taps, result.arguments(), padding, task, side=side, function=result.function
+    )
