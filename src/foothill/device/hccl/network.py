@@ -15,7 +15,7 @@ def gloo_options(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     chosen = address(store, rank, size, timeout)
     if chosen is None:
         return timeout
-    options = ProcessGroupGloo._Options()
+    options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [ProcessGroupGloo.create_device(hostname=chosen)], timeout
     return options
 
