@@ -3,11 +3,12 @@
 import torch
 
 from foothill.kernel import ir
-from foothill.kernel.llvm.access import read, write
+from foothill.kernel.llvm.access import prefetch, read, write
 from foothill.kernel.llvm.assembly import Assembly, Reg, constant
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator
 from foothill.kernel.lowering.layouts import dense_axis
 
+AHEAD_BYTES = 512
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -41,6 +42,11 @@ def emit_transposing_copy(code: Evaluator, source: ir.Window, target: ir.Window)
         with code.when(whole):
             square(point, None, None)
         with code.when(asm.binary("xor", whole, True)):
+            # Masked accesses do not set the processor's own prefetching going.
+            for window, step in ((source, source_step), (target, target_step)):
+                ahead = asm.advance(code.address(window, point), constant(AHEAD_BYTES), torch.uint8)
+                for i in range(side):
+                    prefetch(asm, asm.advance(ahead, asm.binary("mul", step, i), dtype))
             square(point, height, width)
 
 
