@@ -12,6 +12,7 @@ from foothill.runtime.tape import TapeBuilder, View
 RUN_BYTES = 512  # that a tile reads, and writes, without a jump
 TILE_BYTES = 32 << 10
 SHORT_ROW_RUNS = (64, 2048)  # written and read, where rows move whole: reading is then what waits
+WHOLE_LINES = 128  # rows of this many bytes waste no cache line in any order, so they are written in order
 FAR_BYTES = 1024
 STAGED_BYTES = 1 << 20  # a smaller copy stays in the second cache
 SHORT_ROWS = (
@@ -62,6 +63,8 @@ def copy(tape: TapeBuilder, source: View, target: View) -> None:
     read_order = [axis for axis in memory_order(source) if source.strides[axis]]
     row = target.shape[-1] if target.shape[-1] in SHORT_ROWS and source.strides[-1] == 1 else None
     written, read = SHORT_ROW_RUNS if row else (RUN_BYTES, RUN_BYTES)
+    if source.strides[-1] == 1 and target.shape[-1] * source.dtype.itemsize >= WHOLE_LINES:
+        read = 0
     tile = grow_tile([1] * target.ndim, target.shape, range(target.ndim), written // target.dtype.itemsize)
     tile = grow_tile(tile, target.shape, read_order, read // source.dtype.itemsize)
     tile = fill_tile(tile, target.shape, TILE_BYTES // target.dtype.itemsize)
