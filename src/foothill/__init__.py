@@ -1,4 +1,7 @@
-"""Huawei Ascend's PyTorch stack, with no Ascend card."""
+"""Huawei Ascend's PyTorch stack, with no Ascend card.
+
+PYTEST_DONT_REWRITE: this package is imported as Python starts, and pytest would otherwise warn of that in every run.
+"""
 
 # Every start of Python imports this module, so it imports nothing that is not loaded already.
 from foothill.activation import is_active
