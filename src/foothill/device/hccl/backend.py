@@ -98,10 +98,14 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         staged: list[tuple[Tensor, Tensor]] = []
         runs: list[Callable[[], None]] = []
         for step in steps:
-            if step.lane is None and not all(map(_is_plain, (*step.read, *step.written))):
-                self._lanes[None].drain()  # an earlier call may still be writing what is about to be copied
-            read = [_on_host(tensor, []) for tensor in step.read]
-            runs.append(step.start(self.links, read, [_on_host(tensor, staged) for tensor in step.written], timeout))
+            if all(map(_is_plain, (*step.read, *step.written))):
+                read, written = list(map(_flat_alias, step.read)), list(map(_flat_alias, step.written))
+            else:
+                if step.lane is None:
+                    self._lanes[None].drain()  # an earlier call may still be writing what is about to be copied
+                read = [_on_host(tensor, []) for tensor in step.read]
+                written = [_on_host(tensor, staged) for tensor in step.written]
+            runs.append(step.start(self.links, read, written, timeout))
         return functools.partial(_finish, steps, runs, staged)
 
 
@@ -123,14 +127,18 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (is_tiled(tensor) or tensor.is_conj() or tensor.is_neg())
 
 
+def _flat_alias(tensor: Tensor) -> Tensor:
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    if end > tensor.untyped_storage().nbytes() and tensor.numel():
+        raise RuntimeError(f"hccl: the storage of a tensor of shape {list(tensor.shape)} was freed or resized")
+    alias = host_alias(tensor)
+    return alias if alias.ndim == 1 else alias.view(-1)
+
+
 def _on_host(tensor: Tensor, staged: list[tuple[Tensor, Tensor]]) -> Tensor:
     """The tensor's elements, flat: its own memory if they lie there in order, and else a copy, added to `staged`."""
     if _is_plain(tensor):
-        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-        if end > tensor.untyped_storage().nbytes() and tensor.numel():
-            raise RuntimeError(f"hccl: the storage of a tensor of shape {list(tensor.shape)} was freed or resized")
-        alias = host_alias(tensor)
-        return alias if alias.ndim == 1 else alias.view(-1)
+        return _flat_alias(tensor)
     with interception.internal(), torch.no_grad():
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     staged.append((tensor, copy))

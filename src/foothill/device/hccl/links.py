@@ -21,7 +21,8 @@ from foothill.device.hccl.agreement import Call
 
 _COLLECTIVE_HEADER, _SENDER_HEADER, _RECEIVER_HEADER, _FIRST_DATA_TAG = range(4)
 _LENGTH_TAGS = 1_000_000_007  # a prime that leaves room for two kinds of message in an int32
-_MESSAGE_BYTES = 512 << 10  # so that the kernel copies one while it is still in the cache
+_MESSAGE_BYTES = 2 << 20  # each message costs gloo a handshake, with every peer
+_MESSAGE_BYTES_FOR_TWO = 512 << 10  # so that the kernel copies one while it is still in the cache
 
 Posted = list[tuple[int, Work]]  # with the peer of each
 
@@ -34,6 +35,7 @@ class Links:
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.global_ranks = tuple(global_ranks or range(self.size))
         self._send, self._receive = gloo.send, gloo.recv  # type: ignore[attr-defined]
+        self._message_bytes = _MESSAGE_BYTES if self.size > 2 else _MESSAGE_BYTES_FOR_TWO
         self._headers = {peer: _header_buffer(self.size) for peer in self.peers}
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.scratch = functools.lru_cache(maxsize=64)(self._divide_scratch)
@@ -112,7 +114,8 @@ class Links:
     def _post_data(self, posted: Posted, post: Any, tensor: Tensor | None, peer: int, paired: bool) -> None:
         if tensor is not None and (nbytes := tensor.nbytes):
             tag = _FIRST_DATA_TAG + nbytes % _LENGTH_TAGS * 2 + paired
-            for message in (tensor,) if nbytes <= _MESSAGE_BYTES else tensor.view(torch.uint8).split(_MESSAGE_BYTES):
+            most = self._message_bytes
+            for message in (tensor,) if nbytes <= most else tensor.view(torch.uint8).split(most):
                 self._post(posted, post, message, peer, tag)
 
     def _post(self, posted: Posted, post: Any, tensor: Tensor, peer: int, tag: int) -> None:

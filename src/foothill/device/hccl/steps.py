@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from foothill.device.hccl import reductions
@@ -61,11 +62,7 @@ class Parts(NamedTuple):
     @staticmethod
     def of_rows(links: Links, whole: Tensor, rows: Sequence[int]) -> Parts:
         """Equal parts if `rows` is empty."""
-        rows = rows or [len(whole) // links.size] * links.size
-        if len(rows) != links.size or sum(rows) != len(whole) or min(rows) < 0:
-            raise ValueError(f"hccl: {list(rows)} does not split {len(whole)} rows among {links.size} ranks")
-        width = math.prod(whole.shape[1:])
-        return Parts([whole], tuple(count * width for count in rows))
+        return Parts([whole], _row_counts(whole.shape, tuple(rows), links.size))
 
     def split(self, flat: Flat) -> Sequence[Tensor]:
         return flat if len(flat) == len(self.counts) else flat[0].split_with_sizes(self.counts)
@@ -152,7 +149,7 @@ def transfer(links: Links, tensor: Tensor, peer: int, sends: bool) -> Step:
 
 def _in_place(links: Links, name: str, tensor: Tensor, writes: bool, exchanges: Callable[[Flat, Flat], None]) -> Step:
     counts = (tensor.numel(),) * links.size
-    call = Call(name, str(tensor.dtype), tuple(tensor.shape), counts, counts, elementwise=True)
+    call = _call(name, tensor.dtype, tensor.shape, counts, counts, True)
     return Step(call, tensor.get_device(), [tensor] * (not writes), [tensor] * writes, exchanges)
 
 
@@ -177,8 +174,31 @@ def _step(
             f"hccl: in {name}, rank {links.global_ranks[links.rank]} gives itself {sends[links.rank]} elements, "
             f"but has room for {receives[links.rank]}"
         )
-    call = Call(name, str(first.dtype), tuple(first.shape), sends, receives)
+    call = _call(name, first.dtype, first.shape, sends, receives, False)
     return Step(call, first.get_device(), read, written, exchanges)
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(
+    name: str,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    sends: tuple[int, ...],
+    receives: tuple[int, ...],
+    elementwise: bool,
+) -> Call:
+    return Call(name, str(dtype), tuple(shape), sends, receives, elementwise)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_counts(shape: torch.Size, rows: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+    if not shape:
+        raise TypeError("hccl: a tensor with no dimensions has no rows to split")
+    rows = rows or (shape[0] // ranks,) * ranks
+    if len(rows) != ranks or sum(rows) != shape[0] or min(rows) < 0:
+        raise ValueError(f"hccl: {list(rows)} does not split {shape[0]} rows among {ranks} ranks")
+    width = math.prod(shape[1:])
+    return tuple(count * width for count in rows)
 
 
 def _with_root(links: Links, root: int, own: Tensor, at_root: Sequence[Tensor]) -> tuple[tuple[int, ...], Parts]:
