@@ -94,7 +94,7 @@ def test_operands_with_no_dense_axis():
 @foothill.ignore("cpu-fallback")
 def test_int8_products_are_exact():
     torch.manual_seed(0)
-    for rows, columns, depth in [(1, 70, 131), (40, 3, 9), (33, 130, 2300)]:
+    for rows, columns, depth in [(1, 70, 131), (40, 3, 9), (13, 65, 256), (13, 65, 261), (33, 130, 2300)]:
         left, right = (torch.randint(-128, 128, (count, depth), dtype=torch.int8) for count in (rows, columns))
         assert torch.equal(on_npu(torch._int_mm, left, right.t()), (left.double() @ right.double().t()).int())
 

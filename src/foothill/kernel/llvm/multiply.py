@@ -16,6 +16,7 @@ from foothill.kernel.llvm.products import ROWS, Product
 
 HEIGHTS = (ROWS, 4, 2, 1)  # any number of rows is a sum of these
 _RAGGED_ROWS = 8 * ROWS  # how many rows have their last, incomplete group copied at once
+_SHIFTED_STEPS = 64  # how much of each row has the excess added at once; a multiple of the lanes
 _ZERO = constant(0)
 
 
@@ -140,6 +141,7 @@ def _emit_whole_groups(asm: Assembly, product: Product, given: Operands) -> None
     lanes, width = asm.processor.lanes, products.panel_width(asm.processor)
     steps = asm.binary("sdiv", given.depth, product.group)
     fetcher = _Fetcher(asm, product, given, steps)
+    shifted = asm.stack(f"[{ROWS * _SHIFTED_STEPS} x i32]")
     with asm.loop(_ZERO, given.columns, width) as column:
         right = _offset(asm, given.right, product.right, (asm.binary("udiv", column, width), given.right_panel))
         columns = asm.minimum(asm.binary("sub", given.columns, column), width)
@@ -147,8 +149,16 @@ def _emit_whole_groups(asm: Assembly, product: Product, given: Operands) -> None
         for vectors in range(products.vectors_across(asm.processor), 0, -1):
             with asm.when(asm.binary("icmp eq", needed, vectors)):
                 last_lanes = asm.binary("sub", columns, (vectors - 1) * lanes)
-                panel = _Panel(asm, product, given, right, column, steps, vectors, last_lanes, fetcher)
+                panel = _Panel(asm, product, given, right, column, steps, vectors, last_lanes, fetcher, shifted)
                 panel.emit()
+
+
+class _Rows(NamedTuple):
+    """Of a left operand: where they start, and the strides of a row and of a step."""
+
+    address: str
+    row: Reg
+    step: Reg
 
 
 class _Panel(NamedTuple):
@@ -163,6 +173,7 @@ class _Panel(NamedTuple):
     vectors: int
     last_lanes: Reg  # how much of the last vector lies inside the result
     fetcher: _Fetcher
+    shifted: str  # room for `_shifted`
 
     def emit(self) -> None:
         asm, done = self.asm, Cell(self.asm, _ZERO)
@@ -173,9 +184,14 @@ class _Panel(NamedTuple):
         for height in HEIGHTS:
             with asm.loop(done.get(), asm.binary("sub", self.given.rows, height - 1), height) as row:
                 totals = [[Cell(asm, value) for value in initial] for _ in range(height)]
-                with asm.loop(_ZERO, self.steps) as step:
-                    self.fetcher.fetch(_fetches(asm, self.product, self.vectors, height))
-                    self._step(row, step, totals, masks, excess)
+                left = _offset(asm, self.given.left, self.product.left, (row, self.given.left_row))
+                if excess is None:
+                    rows = _Rows(left, self.given.left_row, self.given.left_step)
+                    self._accumulate(rows, _ZERO, self.steps, totals, masks)
+                else:
+                    with asm.loop(_ZERO, self.steps, _SHIFTED_STEPS) as first:
+                        count = asm.minimum(asm.binary("sub", self.steps, first), _SHIFTED_STEPS)
+                        self._accumulate(self._shifted(left, height, first, count, excess), first, count, totals, masks)
                 self._add_start(row, totals, masks)
                 self._finish(row, totals, masks)
                 done.set(asm.binary("add", row, height))
@@ -214,16 +230,34 @@ class _Panel(NamedTuple):
             rights.append(cast(asm, read(asm, address, product.right, elements, mask), product.left))
         return rights
 
-    def _step(self, row: Reg, step: Reg, totals: list[list[Cell]], masks: list[Reg | None], excess: Reg | None) -> None:
-        asm, given, product, lanes = self.asm, self.given, self.product, self.asm.processor.lanes
-        rights = self._rights(step, masks)
-        for below, cells in enumerate(totals):
-            terms = (row, given.left_row), (below, given.left_row), (step, given.left_step)
-            word = read(asm, _offset(asm, given.left, product.left, *terms), product.total, 1, None)
-            left = asm.convert("bitcast", asm.splat(word, lanes), product.left, lanes * product.group)
-            left = left if excess is None else asm.binary("xor", left, excess)
-            for cell, right in zip(cells, rights, strict=True):
-                cell.set(products.accumulate(asm, product, cell.get(), left, right))
+    def _shifted(self, left: str, height: int, first: Reg, count: Reg, excess: Reg) -> _Rows:
+        """A copy of some steps of dense rows, with the excess added. Adding it at each step is far slower."""
+        asm, product, lanes = self.asm, self.product, self.asm.processor.lanes
+        length = _SHIFTED_STEPS * product.group
+        words = asm.convert("bitcast", excess, product.total, lanes)
+        with asm.loop(_ZERO, count, lanes) as step:
+            mask = asm.first_lanes(asm.binary("sub", count, step), lanes)
+            for below in range(height):
+                terms = (below, self.given.left_row), (asm.binary("add", first, step), product.group)
+                values = read(asm, _offset(asm, left, product.left, *terms), product.total, lanes, mask)
+                target = _offset(asm, self.shifted, product.left, (below, length), (step, product.group))
+                write(asm, target, asm.binary("xor", values, words), None)
+        return _Rows(self.shifted, constant(length), constant(product.group))
+
+    def _accumulate(
+        self, rows: _Rows, first: Reg, count: Reg, totals: list[list[Cell]], masks: list[Reg | None]
+    ) -> None:
+        """`count` steps, from the start of `rows` and from step `first` of the panel."""
+        asm, product, lanes = self.asm, self.product, self.asm.processor.lanes
+        with asm.loop(_ZERO, count) as step:
+            self.fetcher.fetch(_fetches(asm, product, self.vectors, len(totals)))
+            rights = self._rights(asm.binary("add", first, step), masks)
+            for below, cells in enumerate(totals):
+                address = _offset(asm, rows.address, product.left, (below, rows.row), (step, rows.step))
+                word = read(asm, address, product.total, 1, None)
+                left = asm.convert("bitcast", asm.splat(word, lanes), product.left, lanes * product.group)
+                for cell, right in zip(cells, rights, strict=True):
+                    cell.set(products.accumulate(asm, product, cell.get(), left, right))
 
     def _finish(self, row: Reg, totals: list[list[Cell]], masks: list[Reg | None]) -> None:
         asm, given = self.asm, self.given
