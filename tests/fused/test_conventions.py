@@ -121,6 +121,13 @@ def test_a_call_and_its_gradient_are_fused(kernels_run):
     assert not [name for name in names if name.startswith(("torch:aten::mul", "torch:aten::sum", "torch:aten::mean"))]
 
 
+def test_attention_leaves_no_step_to_torch(kernels_run):
+    q = torch.randn(1, 3, 2, 16).npu()
+    torch_npu.npu_fusion_attention(q, q, q, 2, "BSND")
+    names = list(kernels_run)
+    assert not [name for name in names[names.index("attention") :] if name.startswith("torch:")]
+
+
 def test_the_kernels_of_attention_and_indexed_rows_run(kernels_run):
     attend()
     index = torch.zeros(1, dtype=torch.int32, device="npu")

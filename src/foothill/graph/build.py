@@ -101,6 +101,9 @@ class _Builder:
         first = call.written[0] if in_place else call.results[0]
         assert first is not None
         out = first.layout
+        if out.dtype in DTYPES and not all(out.shape) and op is torch.ops.aten.new_empty.default:
+            self._bind_all(call, [None])
+            return True
         if out.dtype not in DTYPES or not all(out.shape):
             return False
         operands = [item for item in args[0] if item.numel] if op is torch.ops.aten.cat.default else args

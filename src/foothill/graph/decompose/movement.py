@@ -15,7 +15,7 @@ from foothill.kernel.language import Tile
 MOST_PIECES = 64  # each piece is a loop of its own
 
 
-@decomposes(aten.clone.default, aten._to_copy.default, aten.alias_copy.default)
+@decomposes(aten.clone.default, aten.contiguous.default, aten._to_copy.default, aten.alias_copy.default)
 def _copy(out: Layout, x: Strided, *_: Any, **__: Any) -> Strided:
     return x.to(out.dtype)
 
