@@ -2,6 +2,12 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--opcheck", action="store_true", help="put the operator calls in tests/fused through torch's opcheck"
+    )
+
+
 class _Events:
     """Iterating or searching it ends the recording."""
 

@@ -1,8 +1,12 @@
 """`check` holds an operator to a formula in float64: values, gradients, the fake kernel and the schema."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch_npu  # noqa: F401
+from torch._ops import OpOverloadPacket
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -12,6 +16,41 @@ OPCHECKS = ("test_schema", "test_faketensor")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def opchecks_for(packet, tensors, kwargs):
+    checks = [*OPCHECKS, "test_aot_dispatch_static"]
+    if any(x.is_floating_point() and x.dtype.itemsize == 1 for x in tensors):
+        checks.remove("test_schema")  # it calls allclose, which torch lacks for float8
+    draws = kwargs.get("keep_prob", 1) < 1 and not kwargs.get("seed") and kwargs.get("dropout_mask") is None
+    if draws and packet.__name__ in ("npu_fusion_attention", "npu_fusion_attention_v2"):
+        checks.remove("test_aot_dispatch_static")  # a graph draws anew at each replay, so no int can hold its seed
+    return checks
+
+
+@pytest.fixture(autouse=True)
+def opcheck_of_every_call(request, monkeypatch):
+    """With --opcheck, each npu call that a test makes itself is checked once it has returned, under AOTAutograd too."""
+    if not request.config.getoption("--opcheck") or "kernels_run" in request.fixturenames:
+        return
+    call = OpOverloadPacket.__call__
+
+    def checked(packet, /, *args, **kwargs):
+        result = call(packet, *args, **kwargs)
+        is_from_test = Path(sys._getframe(1).f_code.co_filename).parent == Path(__file__).parent
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        is_eager = all(type(x) is torch.Tensor for x in tensors) and any(x.device.type == "npu" for x in tensors)
+        is_eager &= not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
+        if is_from_test and is_eager and packet._qualified_op_name.startswith(("npu::", "atb::")):
+            overload = getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+            first = next(filter(torch.is_tensor, tree_leaves(result)), None)
+            if first is not None and not first.is_floating_point():  # opcheck would add the rest to its sum, in place
+                args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+            with torch.random.fork_rng(devices=[0], device_type="npu"):
+                torch.library.opcheck(overload, args, kwargs, test_utils=opchecks_for(packet, tensors, kwargs))
+        return result
+
+    monkeypatch.setattr(OpOverloadPacket, "__call__", checked)
 
 
 def to_npu(tree):
