@@ -218,3 +218,9 @@ def test_a_variance_stays_accurate_beside_a_large_mean(fuse):
     x = torch.randn(4, 1000) + 1e6
     (variance,), _ = fuse(lambda x: x.var(1), x)
     torch.testing.assert_close(variance.double(), x.double().var(1), rtol=1e-5, atol=0)
+
+
+def test_a_large_constant_normalises_to_zero(fuse):
+    x = torch.full((2, 6, 1001), 10000.1)
+    results, _ = fuse(lambda x: (torch.layer_norm(x, (1001,)), torch.group_norm(x, 2)), x)
+    assert not any(result.any() for result in results)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from foothill.graph.decompose.reductions import Axes, count_of, mean, reduce, sum_of_squares
+from foothill.graph.decompose.reductions import Axes, corrected_variance, count_of, mean, reduce, sum_of_squares
 from foothill.graph.decompose.table import aten, decomposes
 from foothill.graph.nodes import Operand, Strided, apply
 from foothill.graph.results import Layout
@@ -23,6 +23,16 @@ def _inverse_deviation(squares: Tile, count: Tile, eps: Tile) -> Tile:
     return tl.rsqrt(squares / count + eps)
 
 
+def _corrected(centre: Strided, squares: Strided, drift: Strided, count: float, eps: float) -> tuple[Strided, Strided]:
+    """The mean and the inverse deviation, from sums about `centre`. Its rounding would show in a row with no spread."""
+    variance = _costly(corrected_variance, squares, drift, count, count)
+    return _costly(_moved, centre, drift, count), _costly(_inverse_deviation, variance, 1.0, eps)
+
+
+def _moved(centre: Tile, drift: Tile, count: Tile) -> Tile:
+    return tl.where(drift == drift, centre + drift / count, centre)  # an infinite mean stays so
+
+
 def _affine(x: Strided, weight: Strided | None, bias: Strided | None) -> Strided:
     if weight is not None and bias is not None:
         return apply(tl.fma, x, weight, bias, dtype=compute_type(x.dtype))
@@ -36,7 +46,8 @@ def _layer_norm(
 ) -> tuple[Strided, ...]:
     axes = range(-len(shape), 0)
     centre = mean(x, axes)
-    rstd = _costly(_inverse_deviation, sum_of_squares(x - centre, axes), float(math.prod(shape)), eps)
+    sums = sum_of_squares(x - centre, axes), reduce("sum", x - centre, axes)
+    centre, rstd = _corrected(centre, *sums, float(math.prod(shape)), eps)
     return _affine((x - centre) * rstd, weight, bias), centre, rstd
 
 
@@ -70,12 +81,13 @@ def _group_norm(
         return statistic.expand((batch, groups, channels // groups, 1)).reshape([batch, channels, 1]).kept()
 
     centre = reduce("sum", reduce("sum", grouped, 3), 2) / count
-    channel_centre = each_channel(centre)
-    squares = sum_of_squares(x.reshape([batch, channels, pixels]) - channel_centre, 2)
-    rstd = _costly(
-        _inverse_deviation, reduce("sum", squares.reshape([batch, groups, channels // groups, 1]), 2), count, eps
+    centred = x.reshape([batch, channels, pixels]) - each_channel(centre)
+    squares, drift = (
+        reduce("sum", sums.reshape([batch, groups, channels // groups, 1]), 2)
+        for sums in (sum_of_squares(centred, 2), reduce("sum", centred, 2))
     )
-    return _per_channel(x, channel_centre, each_channel(rstd), weight, bias), centre, rstd
+    centre, rstd = _corrected(centre, squares, drift, count, eps)
+    return _per_channel(x, each_channel(centre), each_channel(rstd), weight, bias), centre, rstd
 
 
 @decomposes(aten._native_batch_norm_legit_no_training.default)

@@ -114,7 +114,7 @@ def _mean(out: Layout, x: Strided, axes: Axes = None, keepdim: bool = False, *, 
     return mean(x.to(out.dtype), axes)
 
 
-def _variance(squares: tl.Tile, drift: tl.Tile, count: tl.Tile, freedom: tl.Tile) -> tl.Tile:
+def corrected_variance(squares: tl.Tile, drift: tl.Tile, count: tl.Tile, freedom: tl.Tile) -> tl.Tile:
     return tl.maximum(squares - drift / count * drift, 0.0) / freedom
 
 
@@ -127,7 +127,7 @@ def _var_mean(out: Layout, x: Strided, axes: Axes, correction: float | None, kee
     centre = mean(x, axes)
     # Rounding leaves the centre a little off, which counts where the mean is large beside the spread.
     sums = sum_of_squares(x - centre, axes), reduce("sum", x - centre, axes)
-    return apply(_variance, *sums, float(count), float(freedom), dtype=centre.dtype, is_costly=True), centre
+    return apply(corrected_variance, *sums, float(count), float(freedom), dtype=centre.dtype, is_costly=True), centre
 
 
 @decomposes(aten.var.correction)
