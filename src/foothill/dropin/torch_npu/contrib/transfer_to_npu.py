@@ -10,6 +10,7 @@ import torch
 import torch.distributed
 import torch_npu
 import torch_npu.profiler
+from torch.utils import _triton
 from torch.utils._device import DeviceContext, _device_constructors
 
 _DEVICE_KEYWORDS = {"backend", "device", "device_id", "device_ids", "device_type", "map_location", "output_device"}
@@ -131,6 +132,9 @@ def _disable_scripting() -> None:
     vars(torch.jit).update(script=lambda obj, *args, **kwargs: obj, script_method=lambda method: method)
 
 
+# torch caches these answers, and must not take the patched torch.cuda for a GPU that Triton can use.
+_triton.has_triton()
+_triton._device_supports_tma()
 _patch_tensors()
 _patch_cuda_module()
 _patch_distributed()
