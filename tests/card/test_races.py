@@ -11,7 +11,6 @@ import torch_npu  # noqa: F401
 
 import foothill
 from foothill.card import faults
-from foothill.device import races
 from foothill.device.regions import Region
 
 
@@ -234,19 +233,19 @@ def test_waiting_for_another_stream_does_not_end_a_copy(breaks):
     assert host.tolist() == [1.0] * 4
 
 
-def test_one_stream_runs_no_python_even_after_a_second_was_used():
+def test_no_stream_runs_python_once_it_is_known_to_follow_the_others():
     x, side = settled(4, 4), torch.npu.Stream()
 
     def step():
-        return (x @ x + x).half().t().contiguous().sum().item()
+        return (x @ x + x).half().t().contiguous().sum()
 
     with torch.npu.stream(side):
-        step()
-    assert python_calls(step)
-    side.synchronize()
-    for _ in range(races.IDLE_CALLS // 5):
-        step()
-    assert python_calls(step) == []
+        assert python_calls(step)
+        assert python_calls(step) == []
+    torch.npu.current_stream().wait_stream(side)
+    for _ in range(2):
+        calls = python_calls(lambda: step().item())
+    assert calls == ["step"]
 
 
 def test_tracking_holds_bounded_memory():

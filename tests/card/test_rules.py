@@ -348,6 +348,34 @@ def reducing_a_column(bad):
         dist.all_reduce(npu(3, 3)[:, 1] if bad else npu(3, 3)[1])
 
 
+@program("hccl-unwaited")
+def reading_a_sum_before_its_wait(bad):
+    x, y = npu(2), npu(2)
+    with group_of_one():
+        work = dist.all_reduce(x, async_op=True)
+        (x if bad else y).sum()
+        work.wait()
+        x.sum()
+
+
+@program("hccl-unwaited")
+def reusing_the_input_of_a_gather(bad):
+    x = npu(2)
+    with group_of_one():
+        work = dist.all_gather([npu(2)], x, async_op=True)
+        x.zero_() if bad else x.sum()
+        work.wait()
+
+
+@program("hccl-unwaited")
+def waiting_only_for_a_later_call(bad):
+    x = npu(2)
+    with group_of_one():
+        dist.all_reduce(x, async_op=True)
+        dist.all_reduce(npu(2), group=dist.new_group() if bad else None)
+        x.sum()
+
+
 each_program = pytest.mark.parametrize(("run", "rule", "report", "chip"), PROGRAMS)
 
 

@@ -91,9 +91,11 @@ def test_replay_runs_no_python_for_each_operator_and_keeps_no_temporaries():
     graph, y = captured(chain)
     assert torch.npu.memory_allocated() - before < 2 * x.nbytes
     calls = []
-    sys.setprofile(lambda frame, event, argument: calls.append(event))
-    graph.replay()
-    sys.setprofile(None)
+    for _ in range(2):  # race tracking numbers this line the first time
+        calls.clear()
+        sys.setprofile(lambda frame, event, argument: calls.append(event))
+        graph.replay()
+        sys.setprofile(None)
     assert len(calls) < 90
     assert torch.equal(y.cpu(), torch.full((256, 256), 31.0))
 

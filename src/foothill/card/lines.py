@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -17,6 +18,11 @@ class _Owner(enum.Enum):
     PLUMBING = enum.auto()  # foothill, torch and Python itself
     LIBRARY = enum.auto()
     USER = enum.auto()
+
+
+_numbered: list[tuple[str, int]] = [("", 0)]
+_numbers: dict[tuple[str, int], int] = {}
+_lock = threading.RLock()
 
 
 def current() -> str:
@@ -33,6 +39,23 @@ def describe(stack: Iterable[tuple[str, int]]) -> str:
         if owner is _Owner.LIBRARY and in_library is None:
             in_library = f"{file}:{number}"
     return in_library or UNKNOWN
+
+
+def number_of(frame: FrameType) -> int:
+    """The number that the glue keeps for a frame's line: 0 for plumbing, and negative in a library."""
+    line = frame.f_code.co_filename, frame.f_lineno
+    owner = _owner(line[0])
+    if owner is _Owner.PLUMBING:
+        return 0
+    with _lock:
+        if line not in _numbers:
+            _numbers[line] = len(_numbered)
+            _numbered.append(line)
+    return _numbers[line] if owner is _Owner.USER else -_numbers[line]
+
+
+def describe_numbered(*numbers: int) -> str | None:
+    return describe(_numbered[abs(number)] for number in numbers if number) if any(numbers) else None
 
 
 def is_printing() -> bool:

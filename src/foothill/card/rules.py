@@ -271,6 +271,12 @@ HCCL_OPERATION = Rule(
     (_PROCESS_GROUP,),
     code="ERR02007",
 )
+HCCL_UNWAITED = Rule(
+    "hccl-unwaited",
+    "A collective runs on its group's own stream. Until `wait()`, its results are not there, and its inputs not read.",
+    "Call `wait()` on what the call returned, on the stream that uses the tensor next, or leave out async_op.",
+    (_PROCESS_GROUP,),
+)
 HCCL_LAYOUT = Rule(
     "hccl-layout",
     "A collective takes contiguous tensors. One in a private format must begin at the start of its storage.",

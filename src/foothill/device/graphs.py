@@ -132,7 +132,6 @@ class Graph:
             raise RuntimeError("a capture must end on the same stream that it began on")
         self._capture = None
         items = capture.close()
-        races.rest()
         if capture.group is not None:
             raise RuntimeError("the capture ended inside a task group: call graph_task_group_end first")
         for stream, work in capture.last_work.items():
@@ -149,8 +148,7 @@ class Graph:
         if stream.is_capturing:
             faults.report(rules.CAPTURE_REPLAY, "a graph cannot be replayed during a capture")
         captured.check_alive(self._outside)
-        if races.watches(stream):
-            races.note("a graph's replay", self.device, False, True, self._read, self._written, ())
+        races.note("a graph's replay", stream, True, self._read, self._written)
         queues.launch(stream, self.items)
 
     def reset(self) -> None:

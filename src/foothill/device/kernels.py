@@ -38,7 +38,7 @@ def _set_empty(tensor: Tensor) -> Tensor:
 @serves("record_stream")
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     """A stream's work is over before a tensor can be freed, so its memory needs no holding back."""
-    races.record_stream_of(tensor, streams.state(stream.device_index, stream.stream_id))
+    races.record_stream(tensor, streams.state(stream.device_index, stream.stream_id))
 
 
 @serves("_lazy_clone")

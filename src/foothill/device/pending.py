@@ -20,7 +20,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from foothill.card import faults, rules
+from foothill.card import faults, lines, rules
 from foothill.device import streams
 from foothill.device.regions import Region
 from foothill.device.streams import Stamp, StreamState
@@ -74,18 +74,18 @@ def exists() -> bool:
     return bool(_buffers)
 
 
-def start(targets: Sequence[Tensor], sources: Sequence[Tensor], stream: StreamState, line: str) -> None:
+def start(target: Tensor, source: Tensor, stream: StreamState) -> None:
     """Notes a copy that did not block, if one side of it is on the host."""
-    host = next((tensor for tensor in (*targets, *sources) if tensor.is_cpu), None)
-    if host is None or not host.numel():
+    to_host = target.is_cpu
+    host = target if to_host else source
+    if not host.is_cpu or not host.numel():
         return
-    to_host = any(host is target for target in targets)
     if not to_host and not host.is_contiguous():  # the card gathers it in pageable memory, and so has to wait
         streams.synchronize_stream(stream)
         return
     storage = host.untyped_storage()
     buffer = vars(storage).get("_pending") or vars(storage).setdefault("_pending", _Buffer(weakref.ref(storage)))
-    copy = _Copy(streams.stamp(stream), Region.of(host), to_host, line)
+    copy = _Copy(streams.stamp(stream), Region.of(host), to_host, lines.current())
     overwritten = None
     for earlier in buffer.copies.values():
         if earlier.checksum is not None and earlier.region.overlaps(copy.region):
@@ -97,6 +97,7 @@ def start(targets: Sequence[Tensor], sources: Sequence[Tensor], stream: StreamSt
     if len(buffer.copies) > MOST_COPIES:
         del buffer.copies[next(iter(buffer.copies))]
     _buffers.add(buffer)
+    streams.track_host_waits()
     _guard(host)
     _guard(host._base)
     _report_overwritten(overwritten)

@@ -1,16 +1,15 @@
 """Finds races between streams, from the happens-before order of `streams`.
 
-While a program keeps to its default streams, the glue only stamps each block with its last use. Calls come here, and
-get their source lines noted, from when a second stream is made or used until it has been idle for a while.
+The glue keeps each block's latest accesses. A call comes here only if it meets an access of another stream that its own
+is not yet known to follow, or if it makes the host wait, or is a copy that the host or another device takes part in.
 """
 
 from __future__ import annotations
 
+import sys
 import threading
-import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,253 +17,139 @@ from torch import Tensor
 from foothill.card import faults, lines, rules
 from foothill.device import pending, streams
 from foothill.device.regions import Region
-from foothill.device.streams import Stamp, StreamState
-from foothill.runtime.glue import HOOKS, native
+from foothill.device.streams import StreamState
+from foothill.runtime.glue import HOOKS, native, never_compiled
 
-IDLE_CALLS = 1000  # on the default streams alone, after which the glue takes over again
-MOST_ACCESSES = 32  # kept for a storage. Dropping the oldest can hide a race, but cannot invent one.
-MOST_FREED = 256
+NOTED_CALLS = 100_000  # on the default streams, whose lines are noted after a second stream is made or used
+_MOST_DEVICES = 16  # as in the glue's `stream_key`
 _UNNOTED = "a line that ran while only one stream was in use (`foothill run --keep-going` notes every line)"
-_TRACK_NOTHING, _TRACK_WAITS, _TRACK_ALL = range(3)
+
+_lock = threading.RLock()
 
 
 class _Access(NamedTuple):
-    work: Stamp
-    capture: int  # the number of the queue that recorded it, or 0 if it really ran
+    stream_key: int
     writes: bool
-    region: Region
     is_partial: bool  # it touches only some of the region
+    epoch: int
+    capture: int  # the number of the queue that recorded it, or 0 if it really ran
     operator: str
-    line: str
+    library_line: int
+    user_line: int
+    layout: list[int]  # the first byte and the bytes of one run; then the sizes, and the strides in runs
 
-    def clashes_with(self, later: _Access) -> bool:
-        if self.capture != later.capture or not (self.writes or later.writes):
-            return False
-        if streams.ordered_before(self.work, later.work.stream) or (self.is_partial and later.is_partial):
-            return False
+    @property
+    def stream(self) -> StreamState:
+        stream_id, device = divmod(self.stream_key, _MOST_DEVICES)
+        return streams.state(device, stream_id)
+
+    @property
+    def region(self) -> Region:
+        start, run, *rest = self.layout
+        sizes, strides = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+        return Region(start, (*sizes, run), (*(stride * run for stride in strides), 1))
+
+    @property
+    def line(self) -> str:
+        return lines.describe_numbered(self.library_line, self.user_line) or _UNNOTED
+
+    def shares_bytes_with(self, other: _Access) -> bool:
         if self.is_partial:
-            return later.region.covers(self.region)
-        return self.region.covers(later.region) if later.is_partial else self.region.overlaps(later.region)
+            return not other.is_partial and other.region.covers(self.region)
+        return self.region.covers(other.region) if other.is_partial else self.region.overlaps(other.region)
 
     def __str__(self) -> str:
-        return f"{self.operator} {'writes' if self.writes else 'reads'} it on {self.work.stream}"
-
-
-@dataclass(eq=False)
-class _History:
-    """The accesses to one allocation that may still be running. It hangs on the storage, and dies with it."""
-
-    born: int
-    home: StreamState | None  # that allocated it; None for pinned memory, which the allocator guards
-    nbytes: int
-    settled: int = 0  # the glue's stamps up to this epoch are of work that the host has waited for
-    accesses: dict[tuple[object, ...], _Access] = field(default_factory=dict)
-    recorded: set[StreamState] = field(default_factory=set)
-
-    def add(self, access: _Access) -> None:
-        if self.accesses and access.writes and not access.is_partial:  # whatever races with those, races with this
-            for key, old in list(self.accesses.items()):
-                if old.capture == access.capture and access.region.covers(old.region):
-                    del self.accesses[key]
-        key = access.work.stream, bool(access.capture), access.writes, access.region, access.is_partial
-        self.accesses.pop(key, None)
-        self.accesses[key] = access
-        if len(self.accesses) > MOST_ACCESSES:
-            del self.accesses[next(iter(self.accesses))]
-
-    def __del__(self) -> None:
-        for access in self.accesses.values() if self.home else ():
-            stream = access.work.stream
-            if stream is not self.home and stream not in self.recorded and not access.capture:
-                _freed[self.home, _size_class(self.nbytes), stream] = native().now(), access
-
-
-class _Race(NamedTuple):
-    rule: rules.Rule
-    what: str
-    earlier_line: str
-
-
-_lock = threading.RLock()
-_by_address: weakref.WeakValueDictionary[int, _History] = weakref.WeakValueDictionary()
-# Freed memory that another stream was using, by its own stream, its size and that other stream: when, and the use.
-_freed: dict[tuple[StreamState | None, int, StreamState], tuple[int, _Access]] = {}
-_side_work: dict[StreamState, Stamp] = {}  # the last of each stream but the default ones
-_idle_calls = IDLE_CALLS
+        return f"{self.operator} {'writes' if self.writes else 'reads'} it on {self.stream}"
 
 
 def install() -> None:
-    HOOKS.update(used=note, record_stream=record_stream)
-    streams.on_new_stream.append(_wake)
-    streams.on_host_wait.append(_after_host_wait)
-    _set_tracking()
-
-
-def is_tracking() -> bool:
-    return _idle_calls < IDLE_CALLS or bool(_side_work) or faults.keeps_going()
-
-
-def watches(stream: StreamState) -> bool:
-    """Whether work that the glue does not see must be noted, if it is issued to this stream."""
-    return stream.id != streams.DEFAULT_STREAM or is_tracking()
-
-
-def rest() -> None:
-    """Stops tracking, unless some side stream has work that the host has not waited for."""
-    global _idle_calls
-    _idle_calls = IDLE_CALLS
-    _set_tracking()
+    HOOKS.update(used=_after_call, capture_number=_capture_number)
+    native().number_lines_with(never_compiled(lines.number_of))
+    streams.on_new_stream.append(lambda: _note_lines(NOTED_CALLS))
+    streams.on_host_wait.append(_finish_copies)
+    streams.needs_host_waits.append(pending.exists)
+    _note_lines(0)
 
 
 def forget_everything() -> None:
     """Takes all the work so far to be over, as between two tests."""
     pending.forget_everything()
     streams.assume_finished()
-    _freed.clear()
-    rest()
+    _note_lines(0)
 
 
-def record_stream(address: int, device: int, stream_id: int) -> None:
-    if (history := _by_address.get(address)) is not None:
-        history.recorded.add(streams.state(device, stream_id))
-
-
-def record_stream_of(tensor: Tensor, stream: StreamState) -> None:
-    if tensor.untyped_storage().nbytes():
-        _history_of(tensor, native().history(tensor)).recorded.add(stream)
+def record_stream(tensor: Tensor, stream: StreamState) -> None:
+    native().record_stream(tensor, stream.device, stream.id)
 
 
 def note(
-    operator: str,
-    device: int,
-    waits: bool,
-    is_partial: bool,
-    read: Sequence[Tensor],
-    written: Sequence[Tensor],
-    made: Sequence[Tensor],
+    operator: str, stream: StreamState, is_partial: bool, read: Sequence[Tensor], written: Sequence[Tensor]
 ) -> None:
-    """Notes a call that was just issued to the current stream, and reports it if it races."""
+    """Notes work that the glue does not see, and reports it if it races."""
+    tensors = (*written, *read)
+    native().use(operator, stream.device, stream.id, is_partial, tensors, len(written))
+
+
+def _note_lines(calls: int) -> None:
+    native().note_lines(sys.maxsize if faults.keeps_going() else calls, NOTED_CALLS)
+
+
+def _capture_number(device: int, stream_id: int) -> int:
+    """Negative if the clocks do not say when the stream's work will run, so that it cannot be judged."""
+    queue = streams.state(device, stream_id).queue
+    return 0 if queue is None else queue.number if queue.keeps_order else -1
+
+
+def _after_call(device: int, waits: bool, copied: Sequence[Tensor], *met: tuple[Any, Any, bool]) -> None:
+    """`copied` is a copy's target and source. `met` pairs earlier accesses, oldest first, with this call's."""
     stream = streams.current_stream(device)
-    if stream.queue is not None and not stream.queue.keeps_order:
-        return
-    line = lines.current()
-    races: list[_Race] = []
     with _lock, torch._C.DisableTorchFunction():
-        is_copy = operator == "aten::copy_"
-        own_streams = _join_devices(stream, (*read, *written)) if is_copy else {}
-        work = streams.stamp(stream)
-        for tensors, writes, partial in ((read, False, is_partial), (written, True, is_partial), (made, True, False)):
-            for tensor in tensors:
-                own = streams.stamp(own_streams.get(tensor.get_device(), stream)) if own_streams else work
-                capture = own.stream.queue.number if own.stream.queue else 0
-                races += _enter(tensor, _Access(own, capture, writes, Region.of(tensor), partial, operator, line))
-        _count(work)
-        if is_copy:
-            pending.expect_writes(written)
+        _join_devices(stream, copied)
+        found = [_judge(_Access(*earlier), _Access(*later), was_freed) for earlier, later, was_freed in met]
+        pending.expect_writes(copied[:1])
         if stream.queue is None and waits:
             streams.synchronize_stream(stream)
-        elif stream.queue is None and is_copy:
-            pending.start(written, read, stream, line)
-        _set_tracking()
-    for race in races[:1]:
-        faults.report(race.rule, race.what, line=line, earlier_line=race.earlier_line)
+        elif stream.queue is None and copied:
+            pending.start(*copied, stream)
+    if race := next(filter(None, reversed(found)), None):
+        rule, what, earlier_line = race
+        faults.report(rule, what, earlier_line=earlier_line)
 
 
-def _join_devices(stream: StreamState, tensors: Sequence[Tensor]) -> dict[int, StreamState]:
-    """The current stream of each other device in a call. A copy between devices waits for both, and both for it."""
-    others = {
-        index: streams.current_stream(index) for index in {*map(Tensor.get_device, tensors)} - {-1, stream.device}
-    }
-    for other in others.values():
-        for first, second in ((other, stream), (stream, other)):
-            streams.record(event := streams.EventState(), first)
-            streams.wait(event, second)
-        _count(streams.stamp(other))
-    return others
+def _join_devices(stream: StreamState, tensors: Sequence[Tensor]) -> None:
+    """A copy between devices waits for the current stream of both, and both for it."""
+    for index in {*map(Tensor.get_device, tensors)} - {-1, stream.device}:
+        other = streams.current_stream(index)
+        streams.wait_for_stream(stream, other)
+        streams.wait_for_stream(other, stream)
 
 
-def _enter(tensor: Tensor, access: _Access) -> list[_Race]:
-    stamps = native().history(tensor)
-    history = _history_of(tensor, stamps)
-    stream = access.work.stream
-    earlier = [old for old in history.accesses.values() if old.work.stream is not stream]
-    if stamps is not None and stream.id != streams.DEFAULT_STREAM and (stamped := max(stamps[2:4])) > history.settled:
-        if streams.host_has_seen(Stamp(streams.state(stream.device, streams.DEFAULT_STREAM), stamped)):
-            history.settled = stamped
-        else:
-            earlier += _stamped_accesses(stream.device, history.nbytes, *stamps[2:])
-    races = [
-        _Race(rules.STREAM_RACE, f"two streams use a tensor with no wait between them: {old}, and {access}", old.line)
-        for old in reversed(earlier)
-        if old.clashes_with(access)
-    ]
-    if _freed and access.writes and not access.capture and stream is history.home and not history.accesses:
-        races += _reuse_races(history, access)
-    history.add(access)
-    return races
+def _judge(earlier: _Access, later: _Access, was_freed: bool) -> tuple[rules.Rule, str, str] | None:
+    """The rule that the two break, what to say, and the earlier line."""
+    followed = streams.last_followed(earlier.stream, later.stream)
+    native().follow(later.stream_key, earlier.stream_key, followed)
+    if earlier.epoch <= followed:
+        return None
+    if was_freed:  # the card's allocator would give a new tensor the memory of a freed one of its size
+        what = (
+            f"a tensor was freed while {earlier}, and {later.operator} may now overwrite its memory on {later.stream}"
+        )
+        return rules.MISSING_RECORD_STREAM, what, earlier.line
+    if not earlier.shares_bytes_with(later):
+        return None
+    if earlier.stream.is_for_collectives:
+        return (
+            rules.HCCL_UNWAITED,
+            f"a tensor is used before its collective's wait(): {earlier}, and {later}",
+            earlier.line,
+        )
+    return (
+        rules.STREAM_RACE,
+        f"two streams use a tensor with no wait between them: {earlier}, and {later}",
+        earlier.line,
+    )
 
 
-def _history_of(tensor: Tensor, stamps: tuple[int, int, int, int, str] | None) -> _History:
-    storage = tensor.untyped_storage()
-    born = stamps[0] if stamps else 0
-    history = vars(storage).get("_history")
-    if history is None or history.born != born:  # resizing a storage gives it other memory
-        home = streams.state(tensor.get_device(), stamps[1]) if stamps else None
-        history = vars(storage)["_history"] = _by_address[storage.data_ptr()] = _History(born, home, storage.nbytes())
-    return history
-
-
-def _stamped_accesses(device: int, nbytes: int, written_at: int, read_at: int, writer: str) -> Iterator[_Access]:
-    default = streams.state(device, streams.DEFAULT_STREAM)
-    for epoch, writes, operator in ((read_at, False, "an operator"), (written_at, True, writer)):
-        if epoch:
-            yield _Access(Stamp(default, epoch), 0, writes, Region.run(0, nbytes), False, operator, _UNNOTED)
-
-
-def _reuse_races(history: _History, access: _Access) -> Iterator[_Race]:
-    """The card's allocator would give a new tensor the memory of a freed one of its size."""
-    entries = list(_freed.items())
-    for age, (key, (freed_at, use)) in enumerate(reversed(entries)):
-        home, size, _ = key
-        if age >= MOST_FREED or home is None or streams.ordered_before(use.work, home):
-            _freed.pop(key, None)
-        elif home is history.home and size == _size_class(history.nbytes) and history.born >= freed_at:
-            _freed.pop(key, None)
-            what = f"a tensor was freed while {use}, and {access.operator} may now overwrite its memory on {home}"
-            yield _Race(rules.MISSING_RECORD_STREAM, what, use.line)
-
-
-def _size_class(nbytes: int) -> int:
-    return (nbytes + 511) // 512
-
-
-def _count(work: Stamp) -> None:
-    global _idle_calls
-    stream = work.stream
-    if stream.id == streams.DEFAULT_STREAM:
-        _idle_calls += 1
-    else:
-        _idle_calls = 0
-        if stream.queue is None:
-            _side_work[stream] = work
-
-
-def _wake() -> None:
-    global _idle_calls
-    _idle_calls = 0
-    _set_tracking()
-
-
-def _after_host_wait() -> None:
+def _finish_copies() -> None:
     with _lock:
-        for stream, work in list(_side_work.items()):
-            if streams.host_has_seen(work):
-                del _side_work[stream]
-        try:
-            pending.finish_seen()
-        finally:
-            _set_tracking()
-
-
-def _set_tracking() -> None:
-    native().track(_TRACK_ALL if is_tracking() else _TRACK_WAITS if pending.exists() else _TRACK_NOTHING)
+        pending.finish_seen()

@@ -113,7 +113,7 @@ class Recorder:
     def outside(self) -> list[captured.Outside]:
         """The memory that a finished recording uses and the program must keep."""
         for tensor in itertools.chain(*self.constants()):
-            if (native().history(tensor) or (0,))[0] >= self._began:
+            if (native().born(tensor) or 0) >= self._began:
                 captured.mark_as_graphs(tensor.untyped_storage())
         return [memory for memory in self._outside if not captured.is_graphs(memory.storage)]
 
@@ -144,8 +144,8 @@ class Recorder:
         return View(buffer.slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def _note_outside(self, tensor: torch.Tensor) -> None:
-        history = native().history(tensor)
-        if history is not None and history[0] < self._began:
+        born = native().born(tensor)
+        if born is not None and born < self._began:
             description = f"a {tensor.dtype} tensor of shape {list(tensor.shape)}"
             self._outside.append(captured.Outside(tensor.untyped_storage(), description, lines.current()))
 

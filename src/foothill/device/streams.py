@@ -22,6 +22,7 @@ from foothill.runtime.glue import HOOKS, native
 DEFAULT_STREAM = 0
 # As on the card, new streams come in turn from a fixed pool for each priority. That also bounds the clocks.
 POOL_SIZE = 32
+_FIRST_FOR_COLLECTIVES = 1 + 2 * POOL_SIZE  # groups have a third pool, which programs never see
 
 
 class Queue:
@@ -66,7 +67,13 @@ class StreamState:
     def is_capturing(self) -> bool:
         return self.queue is not None and self.queue.is_capture
 
+    @property
+    def is_for_collectives(self) -> bool:
+        return self.id >= _FIRST_FOR_COLLECTIVES
+
     def __repr__(self) -> str:
+        if self.is_for_collectives:
+            return "its group's stream"
         return f"the default stream of npu:{self.device}" if self.id == DEFAULT_STREAM else f"stream {self.id}"
 
 
@@ -92,10 +99,12 @@ class EventState:
 on_host_wait: list[Callable[[], None]] = []
 on_device_wait: list[Callable[[], None]] = []  # these finish the work that other threads do
 on_new_stream: list[Callable[[], None]] = []
+needs_host_waits: list[Callable[[], bool]] = []  # while one says so, `on_host_wait` misses no wait
 
 _lock = threading.RLock()
 _streams: dict[tuple[int, int], StreamState] = {}
 _turns: dict[tuple[int, bool], itertools.count[int]] = {}
+_group_turns = itertools.count()
 _host_seen: Clock = {}
 _queue_numbers = itertools.count(1)
 _open_queues: dict[int, Queue] = {}
@@ -130,6 +139,10 @@ def next_stream_id(device: int, priority: int) -> int:
     return 1 + POOL_SIZE * urgent + turn % POOL_SIZE
 
 
+def stream_for_collectives(device: int) -> StreamState:
+    return state(device, _FIRST_FOR_COLLECTIVES + next(_group_turns) % POOL_SIZE)
+
+
 def priority_of(stream_id: int) -> int:
     return -1 if stream_id > POOL_SIZE else 0
 
@@ -139,14 +152,21 @@ def stamp(stream: StreamState) -> Stamp:
 
 
 def host_has_seen(work: Stamp) -> bool:
-    if _host_seen.get(work.stream, 0) >= work.epoch:
-        return True
-    return work.stream.id == DEFAULT_STREAM and native().settled(work.stream.device) >= work.epoch
+    return _last_seen_by_host(work.stream) >= work.epoch
+
+
+def _last_seen_by_host(stream: StreamState) -> int:
+    return max(_host_seen.get(stream, 0), native().settled(stream.device) if stream.id == DEFAULT_STREAM else 0)
+
+
+def last_followed(earlier: StreamState, later: StreamState) -> int:
+    """The last epoch of one stream that is sure to end before anything that is issued to another from now on."""
+    return max(later.seen.get(earlier, 0), _last_seen_by_host(earlier))
 
 
 def ordered_before(work: Stamp, stream: StreamState) -> bool:
     """Whether `work` is sure to end before anything that is issued to `stream` from now on."""
-    return work.stream is stream or stream.seen.get(work.stream, 0) >= work.epoch or host_has_seen(work)
+    return work.stream is stream or last_followed(work.stream, stream) >= work.epoch
 
 
 def record(event: EventState, stream: StreamState) -> None:
@@ -156,7 +176,23 @@ def record(event: EventState, stream: StreamState) -> None:
 def wait(event: EventState, stream: StreamState) -> None:
     if event.queue is not None:
         event.queue.join(stream)
-    _merge(stream.seen, event.seen)
+    with _lock:
+        _merge(stream.seen, event.seen)
+        if stream.id == DEFAULT_STREAM:
+            native().track(True)
+
+
+def wait_for_stream(later: StreamState, earlier: StreamState) -> None:
+    record(event := EventState(), earlier)
+    wait(event, later)
+
+
+def track_host_waits() -> None:
+    """The glue notes a wait for a default stream by itself, unless the host would learn of other work from it."""
+    with _lock:
+        defaults = (state(device, DEFAULT_STREAM) for device in range(native().device_count()))
+        followed = (Stamp(*entry) for stream in defaults for entry in stream.seen.items())
+        native().track(any(needs() for needs in needs_host_waits) or not all(map(host_has_seen, followed)))
 
 
 def synchronize_event(event: EventState) -> None:
@@ -252,6 +288,7 @@ def _host_learns(clock: Clock) -> None:
     _merge(_host_seen, clock)
     for listener in on_host_wait:
         listener()
+    track_host_waits()
 
 
 HOOKS.update(new_stream=next_stream_id, stream=_answer_torch)

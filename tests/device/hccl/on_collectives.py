@@ -293,7 +293,7 @@ def check_capture_and_streams(rank):
     side.wait_stream(torch.npu.current_stream())
     with torch.npu.stream(side):
         work = dist.all_reduce(x, async_op=True)
-    with pytest.raises(RuntimeError, match="stream-race"):
+    with pytest.raises(RuntimeError, match="hccl-unwaited"):
         x + 1
     work.wait()
     same(x + 0, (whole + 1).sum(0))

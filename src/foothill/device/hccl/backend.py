@@ -51,6 +51,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         self.links = Links(self, options.global_ranks_in_group)
         self._group_name = options.group_id
         self._lanes: dict[Any, work.Lane] = collections.defaultdict(work.Lane)
+        self._streams: dict[int, streams.StreamState] = {}  # by device, from the first asynchronous call
         _alive[id(self)] = self
         operators.install(ProcessGroupHCCL)
 
@@ -68,11 +69,11 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         self.links.require_working()
         written = [tensor for step in steps for tensor in step.written]
         stream = streams.current_stream(steps[0].device)
-        if races.watches(stream):
-            read = [tensor for step in steps for tensor in step.read]
-            for tensor in (*read, *written):  # as torch_npu does, so a program may free them at once
-                races.record_stream_of(tensor, stream)
-            races.note(steps[0].call.name, stream.device, False, False, read, written, ())
+        runs_on = self._order(stream, is_async)
+        read = [tensor for step in steps for tensor in step.read]
+        for tensor in (*read, *written):  # as torch_npu does, so a program may free them at once
+            races.record_stream(tensor, runs_on)
+        races.note(steps[0].call.name, runs_on, False, read, written)
 
         def after_wait() -> None:
             if ends_all_work:
@@ -91,7 +92,21 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
             lane.run(self._prepare(steps, timeout))
             after_wait()
             return work.finished()
-        return work.Handle(written, outcome, stream, after_wait).lend()
+        return work.Handle(written, outcome, runs_on, after_wait).lend()
+
+    def _order(self, current: streams.StreamState, is_async: bool) -> streams.StreamState:
+        """The stream that a call's work counts on. The card runs all of a group's calls on one stream of its own.
+
+        The current stream waits for a blocking call at once, so that call may as well count there, which costs less.
+        """
+        if current.queue is not None:
+            return current
+        if is_async:
+            own = self._streams.get(current.device) or streams.stream_for_collectives(current.device)
+            streams.wait_for_stream(self._streams.setdefault(current.device, own), current)
+        elif current.device in self._streams:
+            streams.wait_for_stream(current, self._streams[current.device])
+        return self._streams[current.device] if is_async else current
 
     def _prepare(self, steps: Sequence[Step], timeout: timedelta | None) -> work.Job:
         """Does what must happen on the calling thread, and returns the rest."""

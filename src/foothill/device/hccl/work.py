@@ -77,7 +77,7 @@ def _serve(jobs: queue.SimpleQueue[tuple[Job, futures.Future[None]] | None]) -> 
 
 
 class Handle(Work):
-    """As on the card, waiting for it also orders the waiting stream after the stream that issued it."""
+    """As on the card, waiting for it orders the waiting stream after the stream that it ran on."""
 
     def __init__(
         self, tensors: list[Tensor], outcome: futures.Future[None], stream: streams.StreamState, after_wait: Job

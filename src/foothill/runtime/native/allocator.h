@@ -48,8 +48,8 @@ struct Block {
   int16_t home = 0;    // the stream that allocated it
   int item_bytes = 0;  // of the first tensor, which the next two also describe; 0 for a bare storage
   c10::DimVector base_sizes, base_strides;
-  int64_t born = 0, written_at = 0, read_at = 0;  // epochs; ordering.h sets the last two, and `writer`
-  const char* writer = "";
+  int64_t born = 0;                         // an epoch
+  std::shared_ptr<struct History> history;  // ordering.h keeps it
   std::atomic<int64_t> writes = 0;
   std::atomic<bool> has_derived = false;
   std::map<std::pair<int64_t, int64_t>, c10::Storage> derived;  // by key and byte offset
@@ -67,6 +67,8 @@ struct Block {
   void mark_written();
 };
 static_assert(sizeof(Block) <= kHeaderBytes);
+
+void retire_history(Block& block);
 
 struct Pool {
   std::map<size_t, std::vector<Block*>> idle;  // by size, oldest first
@@ -163,6 +165,7 @@ void free_block(void* data) {
   std::lock_guard lock(heap.mutex);
   Pool& pool = heap.pools[block->pool];
   count_use(*block, -1);
+  if (block->history) retire_history(*block);
   block->requested = 0;
   block->freed_at = ++heap.clock;
   pool.idle[block->size].push_back(block);
@@ -201,7 +204,7 @@ c10::DataPtr allocate_block(int pool_index, size_t bytes, Device label) {
   block->tiled = false;
   block->item_bytes = 0;
   block->home = pool_index < kMaxDevices ? current_streams[pool_index] : 0;
-  block->born = now++, block->written_at = block->read_at = 0;
+  block->born = now++;
   count_use(*block, 1);
   return {block->data(), block->data(), free_block, label};
 }

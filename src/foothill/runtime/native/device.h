@@ -13,9 +13,10 @@
 namespace foothill {
 
 std::atomic<bool> observing_streams = false;
-enum Tracking { kTrackNothing, kTrackWaits, kTrackAll };  // which calls on a default stream Python must see
-std::atomic<int> tracking = kTrackNothing;
+std::atomic<bool> tracking = false;  // whether Python must see the host wait for a default stream
 std::array<std::atomic<int64_t>, kMaxDevices> settled{};  // the last epoch at which the host waited, unseen by Python
+
+void record_stream(Block* block, int64_t device, int64_t stream);
 
 struct Event {
   int64_t recorded_at = 0;
@@ -66,8 +67,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     *static_cast<Event*>(*handle) = {c10::getTime(), tell_observer("record", on.device_index(), on.id())};
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& on) const override {
-    if (tracking)
-      call_hook("record_stream", {reinterpret_cast<int64_t>(data.get()), int64_t(on.device_index()), on.id()});
+    record_stream(find_block(data.get()), on.device_index(), on.id());
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void* event, const c10::Stream& on) const override {

@@ -36,7 +36,6 @@ struct Plan {
   uint64_t used_at = 0;
 };
 thread_local std::shared_ptr<const Program> offered_program;  // by the hook that answers a miss
-std::atomic<bool> intercepting = false;
 
 struct PlanCache {
   static constexpr size_t kCapacity = 8192;

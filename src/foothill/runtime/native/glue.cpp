@@ -206,11 +206,23 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "now", [](Arguments) { return now.load(); });
   define(scope, "close_epoch", [](Arguments) { return now++; });
   define(scope, "settled", [](Arguments a) { return settled.at(a[0].integer()).load(); });
-  define(scope, "history", [](Arguments a) -> IValue {
-    Block* block = npu_block(a[0]);
-    if (!block) return {};
-    return c10::ivalue::Tuple::create(
-        {block->born, int64_t(block->home), block->written_at, block->read_at, block->writer});
+  define(scope, "born", [](Arguments a) { return npu_block(a[0]) ? IValue(npu_block(a[0])->born) : IValue(); });
+  define(scope, "number_lines_with", [](Arguments a) { Py_IncRef(Line::number_of = a[0].object); });
+  define(scope, "note_lines",
+         [](Arguments a) { Line::calls_to_note = a[0].integer(), Line::calls_after_side_work = a[1].integer(); });
+  define(scope, "record_stream", [](Arguments a) { record_stream(npu_block(a[0]), a[1].integer(), a[2].integer()); });
+  define(scope, "follow", [](Arguments a) {
+    std::lock_guard lock(heap.mutex);
+    followed[{a[0].integer(), a[1].integer()}] = a[2].integer();
+  });
+  define(scope, "use", [](Arguments a) {
+    static auto& names = *new std::unordered_set<std::string>;
+    Device device(kNpu, resolve_index(a[1].integer()));
+    Scoped on_stream(current_streams[device.index()], a[2].integer());
+    auto tensors = a[4].map([](Py tensor) { return &tensor.tensor(); });
+    Use(names.insert(a[0].text()).first->c_str(), device, {.partial = bool(a[3].integer())},
+        Tensors(tensors.begin(), tensors.end()), [written = size_t(a[5].integer())](size_t at) { return at < written; })
+        .finish({});
   });
   define(scope, "take_called", [](Arguments) {
     std::vector<std::string> names;

@@ -1,10 +1,108 @@
-// Notes when the default stream last used each block, so that a program with one stream runs no Python for the race
-// rules. Any other use goes to device/races.py, which decides what is a race.
+// Keeps each block's latest accesses. Python runs only when one stream meets an access of another that it is not yet
+// known to follow: device/races.py then decides whether that is a race.
 #pragma once
+
+#include <c10/util/ScopeExit.h>
 
 #include "program.h"
 
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+PyObject* PyEval_GetFrame();
+PyObject* PyFrame_GetBack(PyObject*);
+PyObject* PyFrame_GetCode(PyObject*);
+int PyFrame_GetLasti(PyObject*);
+}
+
 namespace foothill {
+
+std::atomic<bool> intercepting = false;
+
+// The calling Python line, as numbers from card/lines.py: the innermost line in a library, and the user's.
+struct Line {
+  static inline PyObject* number_of = nullptr;  // takes a frame; 0 is plumbing, and a library's lines are negative
+  static inline std::atomic<int64_t> calls_to_note = 0, calls_after_side_work = 0;
+  int32_t library = 0, user = 0;
+
+  void find() {
+    struct Site {
+      PyObject* code;  // owned, so that no other takes its address
+      int32_t instruction, number;
+    };
+    thread_local std::vector<Site> cache(1 << 14);
+    int gil = PyGILState_Ensure();
+    auto release = c10::make_scope_exit([&] { PyGILState_Release(gil); });
+    // The frames and their code outlive this call, since they are running.
+    for (PyObject* frame = PyEval_GetFrame(); frame && !user; Py_DecRef(frame = PyFrame_GetBack(frame))) {
+      Site here{PyFrame_GetCode(frame), PyFrame_GetLasti(frame)};
+      Site& site = cache[(reinterpret_cast<size_t>(here.code) / 16 + here.instruction) % (1 << 14)];
+      if (site.code != here.code || site.instruction != here.instruction) {
+        PyObject* answer = checked(PyObject_Vectorcall(number_of, &frame, 1, nullptr));
+        here.number = Py{answer}.integer();
+        Py_DecRef(answer), std::swap(site, here);
+      }
+      if (site.number > 0 || !library) (site.number > 0 ? user : library) = site.number;
+      Py_DecRef(here.code);
+    }
+  }
+};
+
+struct Access {  // races._Access says what each means
+  int stream;
+  bool writes, partial;
+  int64_t epoch, capture;
+  const char* name;
+  Line line;
+  c10::SmallVector<int64_t, 6> region;
+
+  IValue boxed() const {
+    return c10::ivalue::Tuple::create(
+        {stream, writes, partial, epoch, capture, name, line.library, line.user, c10::IntArrayRef(region).vec()});
+  }
+};
+
+// The heap's lock guards all of these.
+struct History {
+  static constexpr size_t kMostAccesses = 32, kMostFreed = 256;  // to drop one can hide a race, but not invent one
+  std::vector<Access> accesses;
+  std::vector<int> recorded;  // the streams that were given to record_stream
+};
+// For a stream and another, the last epoch of the other that Python has said the first follows.
+auto& followed = *new std::map<std::pair<int, int>, int64_t>;
+// Freed memory that another stream was using, by its own stream, its size and that other stream: when, and the use.
+auto& freed = *new std::map<std::tuple<int, size_t, int>, std::pair<int64_t, Access>>;
+
+int stream_key(int64_t device, int64_t stream) { return stream * kMaxDevices + device; }
+bool follows(int stream, const Access& old) {
+  return old.stream == stream || followed[{stream, old.stream}] >= old.epoch;
+}
+
+void retire_history(Block& block) {
+  auto& [accesses, recorded] = *block.history;
+  int home = stream_key(block.pool, block.home);
+  for (const Access& old : accesses) {
+    if (block.pool >= kMaxDevices || old.capture || follows(home, old) || std::ranges::count(recorded, old.stream))
+      continue;
+    auto& latest = freed[{home, (block.requested + 511) / 512, old.stream}];
+    if (old.epoch >= latest.second.epoch) latest = {now, old};
+    if (freed.size() > History::kMostFreed)
+      freed.erase(std::ranges::min_element(freed, {}, [](const auto& entry) { return entry.second.first; }));
+  }
+  accesses.clear(), recorded.clear();
+}
+
+History& history_of(Block& block) {
+  if (!block.history) block.history = std::make_shared<History>();
+  return *block.history;
+}
+
+void record_stream(Block* block, int64_t device, int64_t stream) {
+  if (!block) return;
+  std::lock_guard lock(heap.mutex);
+  auto& recorded = history_of(*block).recorded;
+  if (!std::ranges::count(recorded, stream_key(device, stream))) recorded.push_back(stream_key(device, stream));
+}
 
 // The tensors of one call that does work on the device.
 class Use {
@@ -18,28 +116,28 @@ class Use {
   // `name` must outlive the blocks.
   template <class IsWritten>
   Use(const char* name, Device device, Manner manner, const Tensors& tensors, IsWritten is_written)
-      : name_(name), device_(device.index()), manner_(manner) {
-    bool starts_copy = false;
-    for (const Tensor* tensor : tensors) {
-      if (manner.copies && tensor->is_cpu())
-        (manner.non_blocking && is_pinned(*tensor) ? starts_copy : manner_.waits) = true;
-    }
-    in_python_ = starts_copy || current_streams[device_] || tracking >= (manner_.waits ? kTrackWaits : kTrackAll);
+      : name_(name), device_(device.index()), stream_(current_streams[device_]), manner_(manner) {
+    if (intercepting && (capture_ = call_hook("capture_number", {int64_t(device_), stream_}).toInt()) < 0) return;
+    if (stream_ && Line::calls_to_note < Line::calls_after_side_work)
+      Line::calls_to_note = Line::calls_after_side_work.load();
+    if (Line::calls_to_note > 0) Line::calls_to_note -= !stream_, line_.find();
     for (size_t index : c10::irange(tensors.size())) {
       const Tensor& tensor = *tensors[index];
-      if (in_python_ && (block_on_device(tensor) || (manner.copies && is_pinned(tensor)))) {
-        (is_written(index) ? written_ : read_).push_back(tensor);
-      } else if (!in_python_ && !manner.partial) {
-        stamp(tensor, is_written(index));
-      }
+      if (manner.copies && tensor.device() != device)
+        (!tensor.is_cpu() || (manner.non_blocking && is_pinned(tensor)) ? in_python_ : manner_.waits) = true;
+      if (!tensor.is_cpu() || manner.copies) enter(tensor, is_written(index), manner.partial, 0);
     }
+    in_python_ |= manner_.waits && (stream_ || tracking);
+    if (manner.copies && in_python_)
+      for (const Tensor* tensor : tensors) copied_.push_back(*tensor);
   }
 
   void finish(c10::ArrayRef<IValue> results) {
+    if (capture_ < 0) return;
     for (const IValue& result : results) add_result(result);
-    if (in_python_) {
+    if (in_python_ || !met_.empty()) {
       Scoped hide(hidden, int(kFromAll));
-      call_hook("used", {name_, int64_t(device_), manner_.waits, manner_.partial, read_, written_, made_});
+      call_hook("used", {int64_t(device_), manner_.waits, copied_}, met_);
     } else if (manner_.waits) {
       settled[device_] = now++;
     }
@@ -47,35 +145,66 @@ class Use {
 
  private:
   static bool is_pinned(const Tensor& tensor) {
-    return tensor.is_cpu() && tensor.has_storage() && hooks.isPinnedPtr(tensor.storage().data());
-  }
-  static Block* block_on_device(const Tensor& tensor) {
-    return tensor.is_privateuseone() && tensor.has_storage() ? block_of(tensor.storage()) : nullptr;
+    return tensor.has_storage() && hooks.isPinnedPtr(tensor.storage().data());
   }
 
   void add_result(const IValue& result) {
     if (result.isTensorList()) {
       for (const IValue& item : result.toListRef()) add_result(item);
-    } else if (Block* block = result.isTensor() ? block_on_device(result.toTensor()) : nullptr;
-               block && block->born >= began_) {
-      in_python_ ? made_.push_back(result.toTensor()) : stamp(result.toTensor(), true);
+    } else if (result.isTensor() && result.toTensor().is_privateuseone()) {
+      enter(result.toTensor(), true, false, began_);
     }
   }
 
-  // A stamp has no range, so a use of part of a block leaves none.
-  void stamp(const Tensor& tensor, bool written) const {
-    Block* block = block_on_device(tensor);
-    if (!block || tensor.nbytes() != block->requested || !tensor.is_non_overlapping_and_dense()) return;
-    (written ? block->written_at : block->read_at) = now;
-    if (written) block->writer = name_;
+  void enter(const Tensor& tensor, bool writes, bool partial, int64_t born_since) {
+    Block* block = tensor.has_storage() && tensor.numel() ? block_of(tensor.storage()) : nullptr;
+    if (!block || block->born < born_since || (tensor.is_cpu() && block->pool != kPinnedPool)) return;
+    int device = tensor.is_cpu() ? device_ : tensor.device().index();
+    Access access{stream_key(device, current_streams[device]), writes, partial, now, capture_, name_, line_};
+    bool dense = tensor.is_non_overlapping_and_dense();
+    int64_t item = tensor.itemsize();
+    access.region.append({tensor.storage_offset() * item, dense ? tensor.numel() * item : item});
+    if (!dense)
+      for (auto list : {tensor.sizes(), tensor.strides()}) access.region.append(list.begin(), list.end());
+
+    std::lock_guard lock(heap.mutex);
+    auto& accesses = history_of(*block).accesses;
+    if (accesses.empty() && writes && !capture_ && access.stream == stream_key(block->pool, block->home))
+      meet_freed(*block, access);
+    std::erase_if(accesses, [&](const Access& old) {
+      if (old.capture != capture_) return old.capture && capture_;  // only one capture's are kept
+      if ((writes || old.writes) && !follows(access.stream, old)) meet(old, access, false);
+      bool alike = old.stream == access.stream && old.writes == writes && old.partial == partial;
+      return (alike || (writes && !partial)) && old.region == access.region;  // what races with it, races with this
+    });
+    if (accesses.size() == History::kMostAccesses) accesses.erase(accesses.begin());
+    accesses.push_back(std::move(access));
+  }
+
+  void meet_freed(const Block& block, const Access& access) {
+    size_t size = (block.requested + 511) / 512;
+    auto entry = freed.lower_bound({access.stream, size, 0}), end = freed.lower_bound({access.stream, size + 1, 0});
+    while (entry != end) {
+      auto& [freed_at, old] = entry->second;
+      if (block.born >= freed_at && !follows(access.stream, old)) meet(old, access, true);
+      entry = block.born >= freed_at ? freed.erase(entry) : std::next(entry);
+    }
+  }
+
+  void meet(const Access& old, const Access& access, bool was_freed) {
+    met_.push_back(c10::ivalue::Tuple::create(old.boxed(), access.boxed(), was_freed));
   }
 
   const char* name_;
   c10::DeviceIndex device_;
+  c10::StreamId stream_;
   Manner manner_;
-  bool in_python_;
+  Line line_;
+  bool in_python_ = false;
+  int64_t capture_ = 0;
   const int64_t began_ = now;
-  std::vector<Tensor> read_, written_, made_;
+  std::vector<Tensor> copied_;  // the target and the source
+  std::vector<IValue> met_;
 };
 
 }  // namespace foothill
