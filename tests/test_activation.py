@@ -1,6 +1,7 @@
 """Each case in which the Ascend names are served or hidden."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib import import_module, metadata
@@ -114,6 +115,24 @@ def test_gpu_support_is_read_as_torch_reports_it():
     import torch
 
     assert activation._torch_has_gpu_support() == bool(torch.version.cuda or torch.version.hip)
+
+
+@pytest.mark.parametrize("version", ["2.10.1+cpu", "2.15.0.dev20270101", "3.11.0", "2.2.0"])
+def test_an_unsupported_torch_is_named(monkeypatch, version):
+    monkeypatch.setattr(activation, "_torch_build", lambda: {"__version__": version})
+    monkeypatch.setenv("FOOTHILL", "on")
+    message = re.escape(f"foothill is off: it supports torch 2.11 to 2.14, but torch {version} is installed")
+    with pytest.warns(RuntimeWarning, match=message):
+        assert not served()
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["demo"])
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+git1234", "2.14.7+cu130"])
+def test_the_supported_versions_are_those_that_pip_is_told(monkeypatch, version):
+    monkeypatch.setattr(activation, "_torch_build", lambda: {"__version__": version})
+    assert served()
+    assert "torch<2.15,>=2.11" in metadata.requires("foothill")
 
 
 def test_installers_do_not_see_torch_npu():

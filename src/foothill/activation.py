@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from importlib.metadata import Distribution, DistributionFinder
     from types import ModuleType
+    from typing import Any
 
 NAMES = ("torch_npu", "mindiesd", "ops_multimodal_fusion", "pypto")
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
 _DROPIN = os.path.join(os.path.dirname(__file__), "dropin")
 
 
@@ -32,6 +34,8 @@ def why_hidden() -> str | None:
         return "FOOTHILL=off is set"
     if origin := _real_torch_npu():
         return f"a real torch_npu is installed at {origin}"
+    if reason := _why_torch_will_not_do():
+        return reason
     if setting != "on" and _cuda_is_usable():
         return "npu would take CUDA's place as torch's accelerator; set FOOTHILL=on to allow that"
     return None
@@ -44,7 +48,7 @@ def install() -> None:
 
 def autoload() -> None:
     """Turn the device on under FOOTHILL=on. torch calls this at the end of `import torch`."""
-    if _setting() == "on" and why_hidden() is None:
+    if _setting() == "on" and _is_served():
         install()
         import torch_npu  # noqa: F401
 
@@ -56,7 +60,7 @@ class Finder:
     def find_spec(
         name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in NAMES or why_hidden():
+        if name not in NAMES or not _is_served():
             return None
         from importlib.machinery import PathFinder
 
@@ -75,6 +79,26 @@ class Finder:
 def torch_npu_version(torch_version: str) -> str:
     """torch_npu is numbered like the torch that it extends."""
     return torch_version.partition("+")[0] + "+foothill"
+
+
+def _is_served() -> bool:
+    """Libraries look for torch_npu unasked, so the wrong torch draws a warning and not an error."""
+    reason = why_hidden()
+    if reason and reason == _why_torch_will_not_do():
+        import warnings
+
+        warnings.warn(f"foothill is off: {reason}", RuntimeWarning, stacklevel=1)  # so it is shown once
+    return reason is None
+
+
+def _why_torch_will_not_do() -> str | None:
+    """foothill uses private parts of torch, in Python and in C++, so under another version it might even crash."""
+    version = _torch_build().get("__version__", "")
+    release = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
+    if OLDEST_TORCH <= release <= NEWEST_TORCH:
+        return None
+    oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_TORCH, NEWEST_TORCH))
+    return f"it supports torch {oldest} to {newest}, but {f'torch {version}' if version else 'no torch'} is installed"
 
 
 def _setting() -> str:
@@ -104,14 +128,21 @@ def _has_gpu_node() -> bool:
 
 
 def _torch_has_gpu_support() -> bool:
+    build = _torch_build()
+    return bool(build.get("cuda") or build.get("hip"))
+
+
+def _torch_build() -> "dict[str, Any]":
+    """What `torch.version` holds, without importing torch."""
+    if "torch.version" in sys.modules:
+        return vars(sys.modules["torch.version"])
     from importlib.util import find_spec
     from runpy import run_path
 
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
-        return False
-    build = run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
-    return bool(build.get("cuda") or build.get("hip"))
+        return {}
+    return run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
 
 
 def _torch_npu_distribution() -> "Distribution":

@@ -94,11 +94,12 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 def _cache(arguments: argparse.Namespace) -> int:
     try:
-        for folder in map(paths.cache_dir, paths.FOLDERS):
+        for name, bound in paths.BYTES_KEPT.items():
+            folder = paths.cache_dir(name)
             for entry in paths.entries(folder) if arguments.clear else ():
                 entry.unlink(missing_ok=True)
-            sizes = [entry.stat().st_size for entry in paths.entries(folder)]
-            print(f"{len(sizes):>6} files {sum(sizes) / 2**20:>8.1f} MiB  {folder}")
+            sizes = [paths.disk_bytes(status.st_size) for status in paths.entries(folder).values()]
+            print(f"{len(sizes):>6} files {sum(sizes) / 2**20:>8.1f} of {bound >> 20:>3} MiB  {folder}")
     except OSError as error:
         raise SystemExit(f"foothill: {error}") from None
     return 0

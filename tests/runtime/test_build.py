@@ -1,5 +1,6 @@
 """However the first build goes, it ends in a library or in a message with the remedy. The compilers here are fakes."""
 
+import errno
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foothill.runtime import build
-from foothill.runtime.paths import cache_dir, read_sealed
+from foothill.runtime.paths import BYTES_KEPT, cache_dir, read_sealed
 
 WRITE_OUTPUT = 'while [ "$1" != -o ]; do shift; done; echo built > "$2"'
 
@@ -35,6 +36,58 @@ def test_a_compiler_that_fails_is_quoted(compiler):
     compiler("echo unknown option -fopenmp >&2; exit 1")
     with pytest.raises(build.BuildError, match="(?s)name one in CXX.*unknown option"):
         build.library_path()
+
+
+def test_a_full_disk_is_named_and_keeps_nothing(compiler):
+    compiler(f"{WRITE_OUTPUT}; echo final link failed: {os.strerror(errno.ENOSPC)} >&2; exit 1")
+    with pytest.raises(build.BuildError, match="disk is full.*FOOTHILL_CACHE_DIR"):
+        build.library_path()
+    assert not list(cache_dir("glue").glob("*.part"))
+
+
+def test_ctrl_c_in_a_build_leaves_nothing_in_the_way(compiler):
+    compiler(f"{WRITE_OUTPUT}; kill -INT {os.getpid()}; exec sleep 30")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        build.library_path()
+    signal.signal(signal.SIGINT, previous)
+    assert not list(cache_dir("glue").glob("*.part"))
+    compiler(WRITE_OUTPUT)
+    assert read_sealed(build.library_path()) == b"built\n"
+
+
+def test_old_builds_make_room(compiler, monkeypatch):
+    compiler(f'{WRITE_OUTPUT}; head -c 1000000 /dev/zero > "$2"')
+    monkeypatch.setitem(BYTES_KEPT, "glue", 4 << 20)
+    for version in range(8):
+        monkeypatch.setattr("torch.version.git_version", str(version))
+        assert build.library_path().exists()
+    assert 1 < len(list(cache_dir("glue").glob("*.so"))) <= 4
+
+
+def test_a_read_only_cache_serves_what_it_holds(compiler, monkeypatch):
+    compiler(WRITE_OUTPUT)
+    library = build.library_path()
+
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr("os.access", lambda *_: False)
+    monkeypatch.setattr("os.utime", refuse)
+    monkeypatch.setattr(build, "open", refuse, raising=False)
+    assert build.library_path() == library
+    library.unlink()
+    with pytest.raises(build.BuildError, match="Read-only.*FOOTHILL_CACHE_DIR"):
+        build.library_path()
+
+
+def test_a_library_for_another_torch_is_not_taken(compiler, monkeypatch):
+    compiler(WRITE_OUTPUT)
+    foreign = build.library_path()
+    monkeypatch.setattr("torch.version.git_version", "another")
+    foreign.replace(build.library_path())
+    compiler(f'{WRITE_OUTPUT}; echo again > "$2"')
+    assert read_sealed(build.library_path()) == b"again\n"
 
 
 def test_a_compiler_that_hangs_is_given_up_on(compiler, monkeypatch):

@@ -1,5 +1,6 @@
 """Turns the npu device on, and holds the state that `torch.npu` presents."""
 
+import contextlib
 import os
 import re
 import types
@@ -34,6 +35,8 @@ def activate(module: types.ModuleType) -> None:
     global _activated, _failure
     if _activated:
         return
+    with contextlib.suppress(BuildError):  # first, so that after Ctrl-C in the build the import can be tried again
+        native()
     _activated = True
     try:
         _register(module)

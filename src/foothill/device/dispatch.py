@@ -1,7 +1,6 @@
 """Decides how each operator runs on npu. The glue asks once for each operator, and once for each new kind of call."""
 
 import functools
-import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from foothill.device import copies, enforcement, options, tiled
 from foothill.ops.registry import LOWERINGS, load_lowerings
 from foothill.runtime import interception, plans
 from foothill.runtime.glue import HOOKS, native
+from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.plans import CUSTOM_OPERATORS, Plan, Route, Trait
 from foothill.runtime.program import load_program
 from foothill.runtime.schemas import from_glue, has_kernel, leaves, operator_named, written_positions
@@ -46,7 +46,7 @@ _CAST = torch.ops.aten._to_copy.default
 
 _registered: set[str] = set()
 _composite: set[str] = set()
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def install(served_elsewhere: Collection[str]) -> None:

@@ -5,7 +5,6 @@ A queue holds items. Each is a function that does its work when called, or a `Wa
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -18,10 +17,11 @@ from foothill.device import streams
 from foothill.device.recorder import HostNeedsValues, Recorder
 from foothill.device.streams import StreamState, current_stream
 from foothill.runtime import interception
+from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.schemas import leaves
 from foothill.runtime.tape import Tape
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _open: list[RecordingQueue] = []
 
 

@@ -7,7 +7,6 @@ is not yet known to follow, or if it makes the host wait, or is a copy that the 
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +18,13 @@ from foothill.device import pending, streams
 from foothill.device.regions import Region
 from foothill.device.streams import StreamState
 from foothill.runtime.glue import HOOKS, native, never_compiled
+from foothill.runtime.locks import fork_safe_lock
 
 NOTED_CALLS = 100_000  # on the default streams, whose lines are noted after a second stream is made or used
 _MOST_DEVICES = 16  # as in the glue's `stream_key`
 _UNNOTED = "a line that ran while only one stream was in use (`foothill run --keep-going` notes every line)"
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 class _Access(NamedTuple):

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from foothill.runtime.glue import HOOKS, native
+from foothill.runtime.locks import fork_safe_lock
 
 DEFAULT_STREAM = 0
 # As on the card, new streams come in turn from a fixed pool for each priority. That also bounds the clocks.
@@ -101,7 +101,7 @@ on_device_wait: list[Callable[[], None]] = []  # these finish the work that othe
 on_new_stream: list[Callable[[], None]] = []
 needs_host_waits: list[Callable[[], bool]] = []  # while one says so, `on_host_wait` misses no wait
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _streams: dict[tuple[int, int], StreamState] = {}
 _turns: dict[tuple[int, bool], itertools.count[int]] = {}
 _group_turns = itertools.count()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +20,7 @@ from foothill.device.records import Record, geometry_of, record_of, set_record
 from foothill.device.views import Geometry
 from foothill.runtime.glue import native
 from foothill.runtime.interception import HiddenFrom, internal
+from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 from foothill.runtime.storage import is_tiled, mark_written
@@ -31,8 +30,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 _TAKE_TILES = ("npu::npu_grouped_matmul_swiglu_quant", "npu::npu_grouped_matmul_swiglu_quant_v2")
 _tapes = functools.lru_cache(maxsize=1024)
 # A write stores the whole storage back, and would undo what another thread wrote to other elements meanwhile.
-_writing = threading.RLock()
-os.register_at_fork(before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release)
+_writing = fork_safe_lock()
 
 
 def empty_with_format(shape: Sequence[int], name: Format, dtype: torch.dtype, device: torch.device) -> Tensor:

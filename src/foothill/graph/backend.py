@@ -18,11 +18,17 @@ from foothill.graph.trace import CPU, find, is_plain
 from foothill.runtime.replay import Selector, resolve_device
 
 TAPES_KEPT = 64  # for each graph
+MOST_NODES = 100_000  # of a graph
 Runner = Callable[..., Any]
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Runner:
     """Compile a graph from Dynamo."""
+    if (count := len(module.graph.nodes)) > MOST_NODES:
+        raise ValueError(
+            f"this graph has {count:,} nodes, and the limit is {MOST_NODES:,}. "
+            "Compile the block or the loop body that repeats, and not the whole."
+        )
     findings = checking.whole_findings(module.graph, example)
     return checking.reporting(_compile_graph(module, inputs, options), findings, module.graph)
 

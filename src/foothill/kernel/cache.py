@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import hashlib
-import tempfile
+import os
 from collections.abc import Callable
 from pathlib import Path
 
-from foothill.runtime.paths import cache_dir, entries, read_sealed, seal
+from foothill.runtime.paths import BYTES_KEPT, cache_dir, disk_bytes, read_sealed, seal, trim
 
-BYTES_KEPT = 256 << 20  # for each folder
+_room: dict[Path, int] = {}  # bytes that this process may add to a folder before it trims it again
 
 
 def cached(folder: str, key: str, build: Callable[[], bytes]) -> bytes:
@@ -30,19 +30,18 @@ def source_digest(package: Path) -> str:
 
 
 def _store(path: Path, content: bytes) -> None:
-    _trim(path.parent)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        staged = Path(staging, path.name)
-        staged.write_bytes(content + seal(path, content))
-        staged.replace(path)
-
-
-@functools.cache
-def _trim(folder: Path) -> None:
-    """Once a process, drop the entries that were used longest ago."""
-    found = [(path.stat(), path) for path in entries(folder)]
-    total = 0
-    for status, path in sorted(found, key=lambda entry: -entry[0].st_atime):
-        total += status.st_size
-        if total > BYTES_KEPT:
-            path.unlink()
+    stored, folder = content + seal(path, content), path.parent
+    size, bound = disk_bytes(len(stored)), BYTES_KEPT[folder.name]
+    if size > bound:
+        return
+    if size > _room.get(folder, 0):
+        _room[folder] = max(size, bound // 16)
+        trim(folder, _room[folder])
+    _room[folder] -= size
+    # It is named like an entry, so what a killed process leaves is trimmed and cleared with them.
+    part = path.with_suffix(f".{os.urandom(8).hex()}.part")
+    try:
+        part.write_bytes(stored)
+        part.replace(path)
+    finally:
+        part.unlink(missing_ok=True)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+MOST_NODES = 20_000  # of one function
+
 
 class Source(NamedTuple):
     file: str

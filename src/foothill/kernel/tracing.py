@@ -32,6 +32,7 @@ class Trace:
         self.blocks: list[list[ir.Node]] = [[]]
         self.source: ir.Source | None = None
         self.serial_numbers = itertools.count()
+        self._added = 0
         self._scalars: dict[Hashable, ir.Value] = {}
 
     def position(self) -> ir.Source | None:
@@ -39,6 +40,13 @@ class Trace:
 
     def add(self, node: _Node) -> _Node:
         node.source = self.position()
+        self._added += 1
+        if self._added > ir.MOST_NODES:  # now, since the rest of a long Python loop might take hours to trace
+            raise ir.KernelError(
+                f"a kernel may have {ir.MOST_NODES:,} operations, and this one has more. A Python loop is traced once "
+                "for each iteration, and a loop of the kernel only once",
+                node.source,
+            )
         self.blocks[-1].append(node)
         return node
 

@@ -2,13 +2,11 @@
 
 from foothill.kernel import ir
 
-MAX_NODES = 20_000
-
 
 def verify(function: ir.Function) -> None:
     count = sum(1 for _ in ir.walk(function.body))
-    if count > MAX_NODES:
-        raise ir.KernelError(f"kernel {function.name} has {count} operations, and the limit is {MAX_NODES}")
+    if count > ir.MOST_NODES:
+        raise ir.KernelError(f"kernel {function.name} has {count:,} operations, and the limit is {ir.MOST_NODES:,}")
     _verify_block(function.body, set(function.parameters))
 
 

@@ -1,7 +1,6 @@
 """Loads the glue. That alone registers no device: `foothill.device.activate` does."""
 
 import ctypes
-import threading
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,23 +8,31 @@ from typing import Any, TypeVar
 import torch
 
 from foothill.runtime.build import BuildError, library_path
+from foothill.runtime.locks import fork_safe_lock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The Python functions that the glue calls, by name.
 HOOKS: dict[str, Callable[..., Any]] = {}
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _library = torch.library.Library("foothill", "FRAGMENT")
 _functions: types.SimpleNamespace | None = None
+_failure: str | None = None  # a process tries to build only once
 
 
 def native() -> Any:
     """The functions that native/glue.cpp defines. The first call builds them if need be, or raises `BuildError`."""
-    global _functions
+    global _functions, _failure
     if _functions is None:
         with _lock:
-            _functions = _functions or _load()
+            if _failure is not None:
+                raise BuildError(_failure)
+            try:
+                _functions = _functions or _load()
+            except BuildError as error:
+                _failure = str(error)
+                raise
     return _functions
 
 
@@ -56,7 +63,7 @@ def _load() -> types.SimpleNamespace:
     library.foothill_define(ctypes.py_object(vars(functions)), ctypes.c_size_t(object.__basicsize__))
     probe = torch.Tensor()
     if functions.tensor_address(probe) != probe._cdata:
-        raise BuildError(f"foothill does not support torch {torch.__version__}: install torch 2.11 to 2.14")
+        raise BuildError(f"this build of torch {torch.__version__} lays tensors out unlike its releases: install one")
     _library.define("_hook(str name, Any[] arguments) -> Any")
     _library.impl("_hook", _call_hook, "CPU")
     return functions

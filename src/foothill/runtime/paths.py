@@ -1,5 +1,6 @@
-"""Where foothill keeps what it builds, and how it knows that a file there is whole."""
+"""Where foothill keeps what it builds, how much of it, and how it knows that a file there is whole."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -7,7 +8,8 @@ import stat
 import tempfile
 from pathlib import Path
 
-FOLDERS = ("glue", "kernels", "graphs")
+BYTES_KEPT = {"glue": 32 << 20, "kernels": 256 << 20, "graphs": 256 << 20}  # by folder
+_BLOCK_BYTES = 4096  # the least that a file takes of a disk
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
@@ -20,9 +22,27 @@ def cache_dir(name: str) -> Path:
     return _first_usable((home / "foothill", Path(tempfile.gettempdir(), f"foothill-{os.getuid()}")), name)
 
 
-def entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> dict[Path, os.stat_result]:
     """The files that foothill put in a cache folder, which are named by digests. Any other file is its user's."""
-    return [path for path in folder.iterdir() if re.match("[0-9a-f]{24}", path.name) and path.is_file()]
+    found = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another process has just renamed or removed it
+            if re.match("[0-9a-f]{24}", path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
+                found[path] = status
+    return found
+
+
+def disk_bytes(size: int) -> int:
+    return max(1, -(-size // _BLOCK_BYTES)) * _BLOCK_BYTES
+
+
+def trim(folder: Path, room: int = 0) -> None:
+    """Drops the entries that were used longest ago, until the folder is `room` bytes short of its bound."""
+    total = room
+    for path, status in sorted(entries(folder).items(), key=lambda entry: -entry[1].st_mtime_ns):
+        total += disk_bytes(status.st_size)
+        if total > BYTES_KEPT[folder.name]:
+            path.unlink(missing_ok=True)
 
 
 def seal(path: Path, content: bytes) -> bytes:
@@ -31,20 +51,27 @@ def seal(path: Path, content: bytes) -> bytes:
 
 
 def read_sealed(path: Path) -> bytes | None:
-    """None if the file is missing, or is not exactly what was written under its name."""
+    """None if the file cannot be read, or is not exactly what was written under its name."""
     try:
-        stored = path.read_bytes()
-    except FileNotFoundError:
+        stored = path.read_bytes() if path.is_file() else b""  # reading a pipe would never end
+    except OSError:
         return None
     content = stored[:-_SEAL_BYTES]
-    return content if stored[-_SEAL_BYTES:] == seal(path, content) else None
+    if stored[-_SEAL_BYTES:] != seal(path, content):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # for `trim`, since many disks keep no times of access
+    return content
 
 
 def _first_usable(roots: tuple[Path, ...], name: str) -> Path:
     faults = []
     for root in roots:
         try:
-            return _private(_private(root) / name)
+            folder = _private(_private(root) / name)
+            if root is roots[-1] or os.access(folder, os.W_OK):  # the last resort still serves what it holds
+                return folder
+            faults.append(f"{folder} is read-only")
         except OSError as error:
             faults.append(str(error))
     raise PermissionError(
@@ -60,6 +87,4 @@ def _private(folder: Path) -> Path:
     status = folder.stat()
     if {status.st_uid, folder.lstat().st_uid} != {os.getuid()} or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError(f"other users can write to {folder}")
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(f"{folder} is read-only")
     return folder

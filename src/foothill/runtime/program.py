@@ -1,5 +1,7 @@
 """Turns a tape into the nested tuples that native/program.h reads, and checks on the way that it stays in bounds."""
 
+import functools
+import itertools
 import struct
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from foothill.runtime.tape import AtenCall, Derive, KernelCall, Scope, Slot, Slo
 CPU = torch.device("cpu")
 _GIVEN, _ARENA, _OUTPUT, _LATER = range(4)  # Program::Slot::Kind
 _KERNEL, _ATEN, _DERIVE, _SCOPE = range(4)  # Step::Kind
-_derive_keys: dict[Hashable, int] = {}
+_derive_keys = itertools.count()
 
 
 def load_program(
@@ -38,6 +40,12 @@ def written_views(steps: Sequence[Step]) -> Iterator[View]:
             yield from (view for view in (*arguments, *step.results) if isinstance(view, View))
         else:
             yield from written_views(step.steps)
+
+
+@functools.lru_cache(4096)
+def _derive_key(described: Hashable) -> int:
+    """No number is given out twice, so forgetting one costs at most a second copy of what is derived."""
+    return next(_derive_keys)
 
 
 def _span(view: View) -> tuple[int, int] | None:
@@ -78,6 +86,7 @@ class _Encoder:
         self.uses: dict[Slot, list[int]] = {}  # first and last step
         self.filled: set[Slot] = set()  # RESULT and DERIVED slots, so far
         self.written: set[Slot] = set()
+        self.entries: list[int] = []  # the program holds them, which keeps its kernels loaded
         self.now = 0
 
     def encode(self, devices: Sequence[torch.device], returns: tuple[OpOverload, Sequence[Any]] | None) -> tuple:
@@ -112,7 +121,7 @@ class _Encoder:
             begin = offsets.get(slot, 0)
             slots.append((kind, begin, begin + slot.nbytes, False, kept.get(slot, self.device), None))
         schema = returns[0].name() if returns else None
-        return self.device, arena_bytes, tuple(slots), inputs, tuple(map(tuple, steps)), outputs, schema
+        return self.device, arena_bytes, tuple(slots), inputs, tuple(map(tuple, steps)), outputs, schema, self.entries
 
     def _use(self, slot: Slot) -> int:
         if slot not in self.numbers:
@@ -173,6 +182,7 @@ class _Encoder:
     def _kernel(self, step: KernelCall) -> tuple:
         if step.chunk < 1 or step.scratch_bytes < 0 or not step.entry:
             raise ValueError(f"{step.name} needs an entry point, a chunk of at least one task and a scratch size")
+        self.entries.append(step.entry)
         words, positions, slots = [], [], []
         for position, argument in enumerate(step.args):
             if isinstance(argument, View):
@@ -206,8 +216,7 @@ class _Encoder:
 
     def _derive(self, step: Derive) -> tuple:
         source = step.source
-        described = (step.key, source.dtype, source.shape, source.strides, step.target.nbytes)
-        key = _derive_keys.setdefault(described, id(described))  # the dict keeps it alive, so its id stays unique
+        key = _derive_key((step.key, source.dtype, source.shape, source.strides, step.target.nbytes))
         self.filled.add(step.target)
         steps = tuple(tuple(self._step(inner)) for inner in step.steps)
         return steps, *self._address(source), key, self._use(step.target)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,11 +10,13 @@ import torch
 
 from foothill.runtime import interception
 from foothill.runtime.glue import HOOKS, native, never_compiled
+from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.program import load_program, written_views
 from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import Tape
 
 Runner = Callable[..., Any]
+_filling = fork_safe_lock()
 
 
 class Replay(functools.partial):
@@ -111,12 +112,11 @@ class _Table:
         self.half = capacity // 2
         self.recent: dict[Hashable, Runner] = {}
         self.older: dict[Hashable, Runner] = {}
-        self.lock = threading.Lock()
 
     @never_compiled
     def fill(self, key: Hashable, *args: Any) -> Runner:
         runner = self.older.pop(key, None) or self.miss(*args)
-        with self.lock:
+        with _filling:
             if len(self.recent) >= self.half:
                 self.older = dict(self.recent)
                 self.recent.clear()

@@ -102,6 +102,8 @@ class KernelCall:
     `entry` is the address of `void (const int64_t *words, int64_t begin, int64_t end, void *scratch)`. Each argument
     is one word: a view's address, an int64 or a float64. Thread t first takes the t-th run of `chunk` tasks, then
     whichever run is next. `scratch` is private to the thread and aligned to 64 bytes.
+
+    The code may be unloaded once the `entry` object is gone, so pass that on, and not a number equal to it.
     """
 
     name: str

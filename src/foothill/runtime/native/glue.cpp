@@ -57,7 +57,8 @@ PyObject* replay(PyObject* self, PyObject* const* args, ssize_t count) {
         use.emplace("a compiled kernel", program.device, Use::Manner{.waits = waits, .partial = true}, inputs,
                     [&](size_t at) { return program.slots[at].written; });
       }
-      Run(program, inputs).finish(outputs);
+      Signals signals;
+      Run(program, inputs).finish(outputs, &signals);
       if (use) use->finish(outputs);
     });
     for (size_t index : c10::irange(inputs.size())) {
@@ -169,6 +170,7 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   using namespace foothill;
   object_header_bytes = header_bytes;
   c10::SetCPUAllocator(&cpu_allocator);
+  let_daemon_threads_wait_at_exit();
   // A child would wait for ever on OpenMP's threads, or on a lock that another thread held.
   auto unlock = [] { heap.mutex.unlock(), plan_cache.mutex.unlock(); };
   pthread_atfork([] { omp_pause_resource_all(omp_pause_soft), plan_cache.mutex.lock(), heap.mutex.lock(); }, unlock,

@@ -154,8 +154,9 @@ struct Program {
   std::vector<View> inputs;
   std::vector<Step> steps;
   Values outputs;
+  std::shared_ptr<PyObject> code;  // keeps the kernels loaded
 
-  explicit Program(Py py) : device(py[0].device()), arena_bytes(py[1].integer()) {
+  explicit Program(Py py) : device(py[0].device()), arena_bytes(py[1].integer()), code(hold(py[7])) {
     slots = py[2].map([](Py slot) {
       return Slot{Slot::Kind(slot[0].integer()), slot[1].integer(), slot[2].integer(),
                   slot[3].integer() != 0,        slot[4].device(),  slot[5].is_none() ? Tensor() : slot[5].tensor()};
@@ -216,7 +217,8 @@ class Run {
   }
 
   // Runs the steps and appends the outputs to `stack`.
-  void finish(Stack& stack) {
+  void finish(Stack& stack, Signals* signals = nullptr) {
+    signals_ = signals;
     run(program_.steps);
     fill(program_.outputs, stack, [&](const Values::Hole& hole) {
       if (hole.input >= 0) return *inputs_[hole.input];
@@ -288,6 +290,7 @@ class Run {
 
   void run(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
+      if (signals_) signals_->handle();
       std::optional<at::RecordFunction> event;
       if (step.kind != Step::kDerive) begin_work(event, step.name, step.kind == Step::kAten);
       if (step.kind == Step::kKernel) {
@@ -369,6 +372,7 @@ class Run {
 
   const Program& program_;
   const Tensors& inputs_;
+  Signals* signals_ = nullptr;
   c10::Storage arena_;
   c10::SmallVector<Live, 12> live_;
 };

@@ -4,6 +4,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/python_stub.h>
+#include <unistd.h>
 
 struct PyMethodDef {
   const char* name;
@@ -18,6 +19,10 @@ void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 PyObject* PyErr_Occurred();
 int PyErr_WarnEx(PyObject* category, const char* text, ssize_t level);
+int PyErr_CheckSignals();
+int Py_IsInitialized();
+int PyGILState_Ensure();
+void PyGILState_Release(int);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
 PyObject* PyObject_Type(PyObject*);
@@ -109,6 +114,41 @@ struct Py {
   }
 };
 
+// At exit, Python ends a daemon thread that asks for the GIL by unwinding it. In torch's frames or ours that meets a
+// destructor, and would abort the process. So the thread waits for the end instead, as it does from Python 3.14.
+void let_daemon_threads_wait_at_exit() {
+  static std::terminate_handler previous = std::set_terminate([] {
+    while (!Py_IsInitialized() && gettid() != getpid() && !std::current_exception()) pause();
+    previous();
+  });
+}
+
+struct HoldingGil {
+  int state = PyGILState_Ensure();
+  ~HoldingGil() { PyGILState_Release(state); }
+};
+
+// Keeps an object alive. Any thread may drop the last copy, with or without the GIL.
+std::shared_ptr<PyObject> hold(Py py) {
+  Py_IncRef(py.object);
+  return {py.object, [](PyObject* object) {
+            if (!Py_IsInitialized()) return;
+            HoldingGil gil;
+            Py_DecRef(object);
+          }};
+}
+
+// Lets Ctrl-C stop long work that runs inside `builtin` and `without_gil`. It takes the GIL only once a second.
+struct Signals {
+  time_t second = time(nullptr);
+
+  void handle() {
+    if (time_t current = time(nullptr); std::exchange(second, current) == current || gettid() != getpid()) return;
+    HoldingGil gil;
+    if (PyErr_CheckSignals()) throw PythonErrorIsSet();
+  }
+};
+
 // Runs the body of a builtin function, and turns what it throws into the Python exception that torch would raise.
 template <class Body>
 PyObject* builtin(Body body) noexcept {
@@ -116,6 +156,7 @@ PyObject* builtin(Body body) noexcept {
     return body();
   } catch (const PythonErrorIsSet&) {
   } catch (...) {
+    if (!std::current_exception()) std::terminate();  // no exception, but a daemon thread that Python is ending
     torch::translate_exception_to_python(std::current_exception());
   }
   return nullptr;
