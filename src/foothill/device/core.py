@@ -20,10 +20,11 @@ from foothill.device import (
 )
 from foothill.runtime.build import BuildError
 from foothill.runtime.glue import native
+from foothill.runtime.registration import lasting_library
 
 MAX_DEVICES = 16
 
-_library = torch.library.Library("aten", "IMPL")
+_library = lasting_library("aten", "IMPL")
 _failure: str | None = "the npu device is not active: import torch_npu"
 _activated = False
 _fractions = [1.0] * MAX_DEVICES  # of each device's memory that the process may use

@@ -19,6 +19,7 @@ from foothill.fused.schema import schema_of
 from foothill.graph.trace import Placeholder
 from foothill.ops.registry import COMPOSITIONS
 from foothill.runtime import interception, plans
+from foothill.runtime.registration import lasting_library
 from foothill.runtime.tape import TapeBuilder
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -44,7 +45,7 @@ OPERATORS: dict[str, Operator] = {}  # by qualified name, such as "npu::npu_rms_
 
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
-    return torch.library.Library(namespace, "FRAGMENT")
+    return lasting_library(namespace)
 
 
 def fused_op(

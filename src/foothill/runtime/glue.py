@@ -9,6 +9,7 @@ import torch
 
 from foothill.runtime.build import BuildError, library_path
 from foothill.runtime.locks import fork_safe_lock
+from foothill.runtime.registration import lasting_library
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -16,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 HOOKS: dict[str, Callable[..., Any]] = {}
 
 _lock = fork_safe_lock()
-_library = torch.library.Library("foothill", "FRAGMENT")
+_library = lasting_library("foothill")
 _functions: types.SimpleNamespace | None = None
 _failure: str | None = None  # a process tries to build only once
 

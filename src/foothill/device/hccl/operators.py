@@ -17,6 +17,7 @@ from foothill.device.hccl import reductions, steps
 from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Parts, Step
 from foothill.runtime.glue import never_compiled
+from foothill.runtime.registration import lasting_library
 from foothill.runtime.storage import is_tiled
 
 Tensors = Sequence[Tensor]
@@ -30,7 +31,7 @@ _REDUCED_ON_950 = {torch.uint64, torch.float64}
 _REDUCED_AS_INT32 = {torch.bool, torch.uint8}  # by torch_npu, but not in reduce_scatter
 
 _planners: dict[str, _Planner] = {}
-_library = torch.library.Library("c10d", "IMPL")
+_library = lasting_library("c10d", "IMPL")
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from pypto.program import Program
 from pypto.tracer import Layout
 
 from foothill.kernel import ir
+from foothill.runtime.registration import lasting_library
 
 _programs: dict[str, Program] = {}  # by digest; a graph may call one for as long as the process lives
 
@@ -104,7 +105,7 @@ def _shapes(tensors: list[torch.Tensor], scalars: list[int], digest: str, profil
     return [torch.empty(item.shape, dtype=item.node.dtype, device=program.device(tensors)) for item in outputs]
 
 
-library = torch.library.Library("foothill", "FRAGMENT")
+library = lasting_library("foothill")
 library.define("pypto_call(Tensor[] tensors, SymInt[] scalars, str digest, bool profiles) -> Tensor[]")
 library.impl("pypto_call", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("foothill::pypto_call", _shapes, lib=library)

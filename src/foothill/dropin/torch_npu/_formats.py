@@ -10,10 +10,11 @@ from foothill.device import tiled
 from foothill.device.formats import NZ_BY_WIDTH, Format, default_format, format_named
 from foothill.device.records import record_of
 from foothill.runtime.glue import never_compiled
+from foothill.runtime.registration import lasting_library
 
 __all__ = ["Format", "empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
 
-_library = torch.library.Library("npu", "FRAGMENT")
+_library = lasting_library("npu")
 _TYPE_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 
 

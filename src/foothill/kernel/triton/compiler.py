@@ -20,6 +20,7 @@ from foothill.kernel.rewrite import remove_unused
 from foothill.kernel.triton.blocks import block_shapes
 from foothill.kernel.triton.emit import emit_source
 from foothill.kernel.triton.source import float64_bits, stored_type
+from foothill.runtime.registration import lasting_library
 from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View
 
 MOST_PROGRAMS = 2048  # several for each multiprocessor of the largest GPU; each takes further tasks in turn
@@ -35,7 +36,7 @@ class Generated(NamedTuple):
 
 GENERATED: dict[str, Generated] = {}  # every kernel that a tape of this process may launch, by its digest
 
-_library = torch.library.Library("foothill", "FRAGMENT")
+_library = lasting_library("foothill")
 _library.define("launch_triton(str digest, int programs, Tensor[] read, Tensor(a!)[] written, int[] integers) -> ()")
 
 

@@ -18,6 +18,7 @@ from foothill.kernel import ir
 from foothill.kernel import language as tl
 from foothill.kernel.interpreter import Interpreter
 from foothill.kernel.tiles import Size, to_dim
+from foothill.runtime.registration import lasting_library
 
 COUNTER_BITS = 62  # one word holds every counter, so that two threads that fail cannot mix theirs
 Detail = Callable[[Callable[[Size], int]], str]  # says more, given the means to evaluate sizes
@@ -106,6 +107,6 @@ def raise_first(faults: torch.Tensor, checks: str) -> None:
             raise getattr(errors, error)(message + iteration(turns), source and ir.Source(*source))
 
 
-library = torch.library.Library("foothill", "FRAGMENT")
+library = lasting_library("foothill")
 library.define("pypto_raise_first(Tensor faults, str checks) -> ()")
 library.impl("pypto_raise_first", raise_first, "CompositeExplicitAutograd")
