@@ -57,7 +57,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
 
 
 def _case(name: str, function: Callable[..., torch.Tensor], tensors: list[torch.Tensor], backward: bool) -> Case:
-    """Backward is timed with its forward. The compiled peer runs torch's kernels behind the same Dynamo and autograd."""
+    """Backward includes its forward. The compiled peer runs torch's kernels behind the same Dynamo and autograd."""
     torch._dynamo.reset()
     seed = torch.randn_like(function(*tensors)) if backward else torch.empty(0)
     copies = {device: [tensor.to(device).detach() for tensor in (*tensors, seed)] for device in ("cpu", "npu")}

@@ -118,6 +118,20 @@ def test_long_sums_stay_accurate(shape, axis, fuse):
     torch.testing.assert_close(total.double(), x.double().sum(axis), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_reductions_of_short_rows_and_narrow_columns(width, fuse):
+    x = torch.randn(3, 1203, width)
+    x[0, 5, 1], x[1, 1202, 0], x[2, 7] = math.nan, math.inf, -0.0
+
+    def function(x):
+        return x.sum(-1), x.amax(-1), x.sum(1), x.amin(1)
+
+    results, steps = fuse(function, x)
+    assert set(steps) == {"fused"}
+    assert_matches_float64(results, function, [x], 1e-4)
+    assert not results[0][2, 7].signbit()
+
+
 def test_fully_masked_rows(fuse):
     x = torch.randn(4, 40)
     x[1], x[2, 3] = -math.inf, math.nan

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foothill.graph.formula import Formula
-from foothill.graph.group import Group
+from foothill.graph.group import SMALL_TASK, Group
 from foothill.graph.nest import POSITIONS, Access, Nest
 from foothill.graph.strides import footprint, order_of
 from foothill.kernel import language as tl
@@ -141,16 +141,18 @@ def _choose_blocks(group: Group) -> list[int | None]:
         nest.coalesce(group.rank)
     blocks: list[int | None] = [None] * group.rank
     for nest in group.nests:
+        # Filling the vectors of a row's few statistics is not worth tasks so large that threads go without.
+        is_minor = nest.inner_size(group.rank) * SHORTEST_RUN <= inner_size()
         for access in nest.accesses:
             if access.slot is not POSITIONS and footprint(nest.sizes, access.strides) == nest.inner_size(0):
-                _lengthen_runs(blocks, nest, access)
+                _lengthen_runs(blocks, nest, access, max(1, SMALL_TASK // inner_size()) if is_minor else math.inf)
     if blocks:
         elements = inner_size() * math.prod(block or 1 for block in blocks[:-1])
         blocks[-1] = max(blocks[-1] or 1, TASK_ELEMENTS // elements)
     return blocks
 
 
-def _lengthen_runs(blocks: list[int | None], nest: Nest, access: Access) -> None:
+def _lengthen_runs(blocks: list[int | None], nest: Nest, access: Access, longest: float) -> None:
     """Make a task touch whole cache lines, and fill whole vectors, where a task axis is among the densest."""
     run = 1
     for axis in reversed(order_of(access.strides)):
@@ -158,7 +160,8 @@ def _lengthen_runs(blocks: list[int | None], nest: Nest, access: Access) -> None
             return
         if axis < len(blocks):
             whole_vectors = 16 // math.gcd(run, 16)
-            blocks[axis] = max(blocks[axis] or 1, tl.ceil_div(SHORTEST_RUN, run * whole_vectors) * whole_vectors)
+            wanted = tl.ceil_div(SHORTEST_RUN, run * whole_vectors) * whole_vectors
+            blocks[axis] = max(blocks[axis] or 1, int(min(wanted, longest)))
         run *= nest.sizes[axis]
 
 

@@ -27,10 +27,11 @@ SMALLEST = 65_536  # elements; a plan takes about a millisecond to make, which a
 _QUICKER_IN_ANY_TYPE = (
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._softmax.default, aten._log_softmax.default),
     *(aten.gelu.default, aten.silu.default, aten.mish.default, aten.sigmoid.default, aten.softplus.default),
+    *(aten.tanh.default, aten.erf.default, aten.exp.default, aten.log.default, aten.sin.default, aten.cos.default),
 )
 _QUICKER_IN_HALF_TYPES = (
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar),
-    *(aten.tanh.default, aten.erf.default, aten.exp.default, aten.sum.dim_IntList, aten.mean.dim),
+    *(aten.rsqrt.default, aten.sum.dim_IntList, aten.mean.dim),
 )
 
 

@@ -64,6 +64,7 @@ def _broadcasts(tensor: Layout, dtype: torch.dtype, shape: Sequence[int]) -> boo
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar, aten.neg.default),
     *(aten.gelu.default, aten.silu.default, aten.mish.default, aten.sigmoid.default, aten.softplus.default),
     *(aten.relu.default, aten.tanh.default, aten.erf.default, aten.exp.default, aten.rsqrt.default),
+    *(aten.log.default, aten.sin.default, aten.cos.default),
 )
 def _pointwise(x: Layout, *others: Any, **named: Any) -> Layouts:
     for other in (*others, *named.values()):

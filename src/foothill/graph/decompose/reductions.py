@@ -9,7 +9,7 @@ import torch
 from foothill.graph.decompose.table import aten, decomposes
 from foothill.graph.nodes import Strided, apply, fold_last
 from foothill.graph.results import Layout
-from foothill.graph.strides import order_of
+from foothill.graph.strides import is_dense, order_of
 from foothill.kernel import language as tl
 from foothill.kernel.pointwise import compute_type
 
@@ -19,9 +19,16 @@ Axes = Sequence[int] | int | None
 # elements are far apart, has one accumulator where a row has many.
 LONGEST_ROW, ROW_PIECE = 32_768, 4096
 LONGEST_COLUMN, COLUMN_PIECE = 1024, 128
+MANY_SHORT_ROWS = 1024  # elements; neighbours are then combined in pairs, with many rows to a vector
+NARROW, WIDENED = 15, 16  # columns too few to fill a vector, and how many of their rows are then folded as one
+
+
+def _added(first: tl.Tile, second: tl.Tile) -> tl.Tile:
+    return first + second + 0  # a sum starts from zero, so it is never -0
+
 
 _COMBINE: dict[str, Callable[..., Any]] = {
-    "sum": tl.Tile.__add__,
+    "sum": _added,
     "prod": tl.Tile.__mul__,
     "max": tl.maximum,
     "min": tl.minimum,
@@ -61,11 +68,20 @@ def _fold_in_stages(fold: str, x: Strided) -> Strided:
     stride, dtype = x.strides[-1], compute_type(x.dtype)
     is_column = any(0 < abs(step) < abs(stride) and size > 1 for size, step in zip(x.shape, x.strides, strict=True))
     longest, piece = (LONGEST_COLUMN, COLUMN_PIECE) if is_column else (LONGEST_ROW, ROW_PIECE)
-    if length <= longest:
+    if length in (2, 4) and stride == 1 and x.numel >= MANY_SHORT_ROWS and is_dense(x.shape, x.strides):
+        even, odd = (x.view([*outer, length // 2], [*x.strides[:-1], 2], skip) for skip in (0, 1))
+        pairs = apply(_COMBINE[fold], even, odd, dtype=dtype).kept()
+        return pairs.reshape(outer) if length == 2 else _fold_in_stages(fold, pairs)
+    if is_column and 0 < stride <= NARROW and length >= 4 * WIDENED:
+        count, rest = divmod(length, WIDENED)
+        widened = x.view([*outer, WIDENED, count], [*x.strides, WIDENED * stride])
+        total = fold_last(fold, _fold_in_stages(fold, widened), dtype)
+    elif length <= longest:
         return fold_last(fold, x, dtype)
-    count, rest = divmod(length, piece)
-    pieces = x.view([*outer, count, piece], [*x.strides[:-1], piece * stride, stride])
-    total = _fold_in_stages(fold, fold_last(fold, pieces, dtype))
+    else:
+        count, rest = divmod(length, piece)
+        pieces = x.view([*outer, count, piece], [*x.strides[:-1], piece * stride, stride])
+        total = _fold_in_stages(fold, fold_last(fold, pieces, dtype))
     if not rest:
         return total
     return apply(_COMBINE[fold], total, fold_last(fold, x.narrow(-1, length - rest, rest), dtype), dtype=dtype)

@@ -1,6 +1,7 @@
 """Pointwise operations and casts as LLVM instructions, with torch's results for NaN, infinity and overflow."""
 
 import functools
+import math
 
 import torch
 
@@ -11,6 +12,7 @@ from foothill.kernel.pointwise import HALF_TYPES
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_OPCODES |= {"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"}  # the others have their own name
+_BEATS = {"maximum": "ogt", "minimum": "olt"}
 _BOOL_OPERATIONS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 
 
@@ -25,9 +27,30 @@ def compute(asm: Assembly, op: str, dtype: torch.dtype, *operands: Reg) -> Reg:
     return (_float if operands[0].dtype.is_floating_point else _integer)(asm, op, *operands)
 
 
+def fold_lanes(asm: Assembly, op: str, wide: Reg, narrow: Reg) -> Reg:
+    """All the lanes of two vectors, folded into one value."""
+    # An extreme looks for NaN once, which leaves one instruction at each level of the tree.
+    beats = _BEATS.get(op) if wide.dtype.is_floating_point else None
+
+    def combine(a: Reg, b: Reg) -> Reg:
+        return _better(asm, beats, a, b) if beats else compute(asm, op, a.dtype, a, b)
+
+    def halved(value: Reg, lanes: int) -> Reg:
+        while value.lanes > lanes:
+            half = value.lanes // 2
+            value = combine(asm.part(value, 0, half), asm.part(value, half, half))
+        return value
+
+    total = halved(combine(halved(wide, narrow.lanes), narrow), 1)
+    if not beats:
+        return total
+    has_nan = asm.binary("or", *(asm.any(asm.binary("fcmp uno", part, part)) for part in (wide, narrow)))
+    return asm.select(has_nan, constant(math.nan, total.dtype), total)
+
+
 def _float(asm: Assembly, op: str, *operands: Reg) -> Reg:
-    if op in ("maximum", "minimum"):
-        return _float_extreme(asm, "ogt" if op == "maximum" else "olt", *operands)
+    if op in _BEATS:
+        return _float_extreme(asm, _BEATS[op], *operands)
     if op in _FLOAT_OPCODES:
         return asm.binary(_FLOAT_OPCODES[op], *operands)
     x, *others = asm.level(*operands)
@@ -44,8 +67,11 @@ def _float_extreme(asm: Assembly, beats: str, a: Reg, b: Reg) -> Reg:
     """One instruction passes on the NaN of `a`. That of `b` takes two more, which LLVM drops for a constant."""
     if not a.name.startswith("%"):
         a, b = b, a
-    best = asm.select(asm.binary(f"fcmp {beats}", b, a), b, a)
-    return asm.select(asm.binary("fcmp uno", b, b), b, best)
+    return asm.select(asm.binary("fcmp uno", b, b), b, _better(asm, beats, a, b))
+
+
+def _better(asm: Assembly, beats: str, a: Reg, b: Reg) -> Reg:
+    return asm.select(asm.binary(f"fcmp {beats}", b, a), b, a)
 
 
 def _scale(asm: Assembly, x: Reg, exponent: Reg) -> Reg:

@@ -1,14 +1,13 @@
 """One pass over a tile: loops over its outer axes, whole vectors along the last, and one masked vector at the end."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from foothill.kernel import ir
 from foothill.kernel.llvm.access import Position, Ramp
-from foothill.kernel.llvm.arithmetic import compute
+from foothill.kernel.llvm.arithmetic import compute, fold_lanes
 from foothill.kernel.llvm.assembly import Cell, Reg, constant
 from foothill.kernel.llvm.evaluate import ZERO, Evaluator, Point
 from foothill.kernel.lowering.layouts import lane_axis
@@ -44,10 +43,8 @@ def emit_sweep(code: Evaluator, shape: tuple[ir.Dim, ...], stores: Stores) -> No
 
 
 def _suits_strips(stores: Stores, axis: int) -> bool:
-    """Whether the sweep only folds columns, of tiles that are in cache and so may be read in any order."""
-    folds = {store.value.axes for store in stores if isinstance(store.value, ir.Reduce)}
-    accesses = [node for node in (*computed_tiles(stores), *stores) if isinstance(node, ir.Read | ir.Write)]
-    return folds == {(axis - 1,)} and all(isinstance(node.window.buffer, ir.Local) for node in accesses)
+    """Whether the sweep only folds columns."""
+    return {store.value.axes for store in stores if isinstance(store.value, ir.Reduce)} == {(axis - 1,)}
 
 
 def _folds_whole_rows(fold: ir.Reduce, axis: int | None) -> bool:
@@ -187,16 +184,7 @@ class _Row(_Folding):
         return (*self.outer[: self.axis], position, *self.outer[self.axis + 1 :])
 
     def _finish(self, window: ir.Window, fold: ir.Reduce, bulk: Reg, rest: Reg) -> None:
-        asm = self.code.asm
-        combine = functools.partial(compute, asm, fold.op, fold.dtype)
-
-        def halved(value: Reg, lanes: int) -> Reg:
-            while value.lanes > lanes:
-                half = value.lanes // 2
-                value = combine(asm.part(value, 0, half), asm.part(value, half, half))
-            return value
-
-        total = halved(combine(halved(bulk, rest.lanes), rest), 1)
+        total = fold_lanes(self.code.asm, fold.op, bulk, rest)
         point = _result_point(fold, self.outer)
         if _folds_whole_rows(fold, self.axis):
             self.code.place(window, point).store(total, None)
