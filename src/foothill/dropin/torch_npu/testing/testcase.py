@@ -6,7 +6,7 @@ import random
 import unittest
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Number
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch_npu.testing.common_utils import is_iterable, set_npu_device
 
 _SCALARS = (Number, np.bool_)
+_PART = 1 << 15
 
 
 def run_tests() -> None:
@@ -154,19 +155,28 @@ def _rtol_fault(x: torch.Tensor, y: torch.Tensor, prec: float, prec16: float) ->
         return f"shape error: {tuple(x.shape)} and {tuple(y.shape)}"
     if x.dtype != y.dtype:
         return f"dtype error: {x.dtype} and {y.dtype}"
-    if not torch.equal(_widened(x).isnan(), _widened(y).isnan()):
-        return "result error: the NaNs are in different places"
-    gaps = _gaps(x, y)
-    if x.dtype == torch.bool:
-        close = torch.equal(x, y)
-    elif x.dtype == torch.bfloat16:
-        close = torch.allclose(x, y, rtol=prec16, atol=prec16)
-    else:
-        tolerance, floor = (prec16, 6e-8) if x.dtype == torch.float16 else (prec, 1e-9)
-        sizes = _widened(x).abs().maximum(_widened(y).abs()).nan_to_num(0) + floor
-        misses = min((gaps > tolerance).sum().item(), (gaps / sizes > tolerance).sum().item())
-        close = misses <= x.numel() * tolerance
-    return None if close else f"result error: elements differ by up to {gaps.max().item():g}"
+    tolerance, floor = (prec16, 6e-8) if x.dtype == torch.float16 else (prec, 1e-9)
+    is_close, largest, absolute, relative = True, 0.0, 0, 0
+    for left, right in _unequal_parts(x, y):
+        wide_left, wide_right = _widened(left), _widened(right)
+        if not torch.equal(wide_left.isnan(), wide_right.isnan()):
+            return "result error: the NaNs are in different places"
+        gaps = _gaps(left, right)
+        largest = max(largest, gaps.max().item())
+        if x.dtype in (torch.bool, torch.bfloat16):
+            is_close &= x.dtype == torch.bfloat16 and torch.allclose(left, right, rtol=prec16, atol=prec16)
+        else:
+            absolute += int(torch.count_nonzero(gaps > tolerance))
+        sizes = wide_left.abs().maximum(wide_right.abs()).nan_to_num(0) + floor
+        relative += int(torch.count_nonzero(gaps / sizes > tolerance))
+    is_close &= min(absolute, relative) <= x.numel() * tolerance
+    return None if is_close else f"result error: elements differ by up to {largest:g}"
+
+
+def _unequal_parts(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Tests compare hundreds of megabytes, so widen only what differs, and in parts that fit the cache."""
+    pairs = zip(x.flatten().split(_PART), y.flatten().split(_PART), strict=True)
+    return (pair for pair in pairs if not torch.eq(*pair).all())
 
 
 def _difference(x: Any, y: Any, tolerance: float, allow_inf: bool, exact_dtype: bool) -> str | None:
