@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch_npu import optim
@@ -90,3 +92,13 @@ def test_gradients_are_clipped_and_zeroed_but_never_dropped():
     assert parameter.grad.tolist() == [0] * 4
     with pytest.raises(ValueError, match="set_to_none"):
         optimizer.zero_grad(set_to_none=True)
+
+
+def test_a_copy_of_lamb_keeps_its_options():
+    parameter = torch.nn.Parameter(torch.randn(4).npu())
+    original = optim.NpuFusedLamb([parameter], adam=True, use_global_grad_norm=True)
+    twin = copy.deepcopy(original)
+    for optimizer in (original, twin):
+        optimizer.param_groups[0]["params"][0].grad = torch.arange(4.0).npu()
+        optimizer.step()
+    assert twin.param_groups[0]["params"][0].equal(parameter)

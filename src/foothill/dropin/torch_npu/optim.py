@@ -120,6 +120,10 @@ class NpuFusedLamb(_OwnRule):
         self.adam = adam
         self.use_global_grad_norm = use_global_grad_norm
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch copies and pickles only the defaults, the state and the groups."""
+        return super().__getstate__() | {"adam": self.adam, "use_global_grad_norm": self.use_global_grad_norm}
+
     def _gradients(self, group: Group) -> Iterator[tuple[Tensor, Tensor]]:
         if not self.use_global_grad_norm:
             return super()._gradients(group)
