@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch_npu  # noqa: F401
-from torch._ops import OpOverloadPacket
+import torch_npu
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 OPCHECKS = ("test_schema", "test_faketensor")
+DROPIN = Path(torch_npu.__file__).parent  # which calls a few operators on a test's behalf
 
 
 @pytest.fixture(autouse=True)
@@ -18,39 +19,51 @@ def seeded():
     torch.manual_seed(0)
 
 
-def opchecks_for(packet, tensors, kwargs):
-    checks = [*OPCHECKS, "test_aot_dispatch_static"]
-    if any(x.is_floating_point() and x.dtype.itemsize == 1 for x in tensors):
+@pytest.fixture(scope="session")
+def opchecked():
+    """The overloads that --opcheck has reached."""
+    return set()
+
+
+def opcheck(overload, args, kwargs, result, is_first):
+    checks = [*OPCHECKS, "test_aot_dispatch_dynamic" if is_first else "test_aot_dispatch_static"]
+    if any(x.is_floating_point() and x.dtype.itemsize == 1 for x in tensors_in((args, kwargs))):
         checks.remove("test_schema")  # it calls allclose, which torch lacks for float8
-    draws = kwargs.get("keep_prob", 1) < 1 and not kwargs.get("seed") and kwargs.get("dropout_mask") is None
-    if draws and packet.__name__ in ("npu_fusion_attention", "npu_fusion_attention_v2"):
-        checks.remove("test_aot_dispatch_static")  # a graph draws anew at each replay, so no int can hold its seed
-    return checks
+    if kwargs.get("keep_prob", 1) < 1:
+        checks[-1] = "test_aot_dispatch_dynamic"  # only symbols can hold the seed that a graph draws
+    if not all(x.is_floating_point() for x in tensors_in(result)[:1]):  # opcheck would add the rest to it, in place
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    with torch.random.fork_rng(devices=[0], device_type="npu"):
+        torch.library.opcheck(overload, args, kwargs, test_utils=checks)
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
 @pytest.fixture(autouse=True)
-def opcheck_of_every_call(request, monkeypatch):
+def opcheck_of_every_call(request, monkeypatch, opchecked):
     """With --opcheck, each npu call that a test makes itself is checked once it has returned, under AOTAutograd too."""
     if not request.config.getoption("--opcheck") or "kernels_run" in request.fixturenames:
         return
-    call = OpOverloadPacket.__call__
 
-    def checked(packet, /, *args, **kwargs):
-        result = call(packet, *args, **kwargs)
-        is_from_test = Path(sys._getframe(1).f_code.co_filename).parent == Path(__file__).parent
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+    def checked(call, operator, /, *args, **kwargs):
+        result = call(operator, *args, **kwargs)
+        is_from_test = Path(sys._getframe(2).f_code.co_filename).parent in (Path(__file__).parent, DROPIN)
+        tensors = tensors_in((args, kwargs))
         is_eager = all(type(x) is torch.Tensor for x in tensors) and any(x.device.type == "npu" for x in tensors)
         is_eager &= not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
-        if is_from_test and is_eager and packet._qualified_op_name.startswith(("npu::", "atb::")):
-            overload = getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
-            first = next(filter(torch.is_tensor, tree_leaves(result)), None)
-            if first is not None and not first.is_floating_point():  # opcheck would add the rest to its sum, in place
-                args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-            with torch.random.fork_rng(devices=[0], device_type="npu"):
-                torch.library.opcheck(overload, args, kwargs, test_utils=opchecks_for(packet, tensors, kwargs))
+        is_capturing = torch.npu.is_current_stream_capturing()
+        name = getattr(operator, "overloadpacket", operator)._qualified_op_name
+        if is_from_test and is_eager and name.startswith(("npu::", "atb::")) and not is_capturing:
+            if isinstance(operator, OpOverloadPacket):
+                operator = getattr(operator, torch._C._jit_resolve_packet(name, *args, **kwargs))
+            opcheck(operator, args, kwargs, result, is_first=operator.name() not in opchecked)
+            opchecked.add(operator.name())
         return result
 
-    monkeypatch.setattr(OpOverloadPacket, "__call__", checked)
+    for kind in (OpOverloadPacket, OpOverload):
+        monkeypatch.setattr(kind, "__call__", lambda *a, _call=kind.__call__, **k: checked(_call, *a, **k))
 
 
 def to_npu(tree):

@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch_npu
 
+from foothill.device.dispatch import plan_call
+
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 FROM_BNSD = {
     "BNSD": lambda x: x,
@@ -151,6 +153,19 @@ def test_explicit_gradient_matches_autograd(npu, close, extras):
             close(grad, tensor.grad.cpu(), 1e-4)
 
 
+def test_explicit_gradient_with_tensor_lengths(npu, close):
+    exact, dy = learned(x[0].transpose(0, 1).double() for x in heads(1, 7, 11)), torch.randn(7, 4, 16)
+    parts = per_sequence(*exact, [3, 7], [5, 11], lambda *_: None)
+    torch.cat([part[0] for part in parts], 1).transpose(0, 1).backward(dy.double())
+    inputs = npu([x.detach().float() for x in exact])
+    lengths = {"actual_seq_qlen": torch.tensor([3, 7]), "actual_seq_kvlen": torch.tensor([5, 11])}
+    out, largest, total, *_ = torch_npu.npu_fusion_attention_v3(*inputs, 4, "TND", **lengths)
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out}
+    grads = torch_npu.npu_fusion_attention_grad_v3(*inputs, npu(dy), 4, "TND", **saved, **lengths)
+    for got, tensor in zip(grads, exact, strict=False):
+        close(got, tensor.grad)
+
+
 def test_tensor_lengths_form(npu, close):
     inputs = [x[0].transpose(0, 1) for x in heads(1, 7, 11)]
     lengths = {"actual_seq_qlen": torch.tensor([3, 7]), "actual_seq_kvlen": torch.tensor([5, 11])}
@@ -265,14 +280,22 @@ def test_prompt_and_incremental_forms(check):
     )
 
 
-def test_out_form_fills_the_given_tensors(npu):
-    inputs = npu(heads(dtype=torch.float16))
-    options = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": "BNSD", "softmax_lse_flag": True}
-    expected = torch_npu.npu_fused_infer_attention_score(*inputs, **options)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("npu_fused_infer_attention_score", {"num_heads": 4, "softmax_lse_flag": True}),
+        ("npu_fused_infer_attention_score_v2", {"num_query_heads": 4, "return_softmax_lse": True}),
+    ],
+)
+def test_out_form_fills_the_given_tensors(npu, close, name, options):
+    exact = heads(dtype=torch.float16)
+    inputs, options = npu(exact), options | {"num_key_value_heads": 2, "input_layout": "BNSD"}
+    expected = getattr(torch_npu, name)(*inputs, **options)
     out = [torch.empty_like(tensor) for tensor in expected]
-    workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(*inputs, **options)
-    torch_npu.npu_fused_infer_attention_score.out(*inputs, workspace=workspace, out=out, **options)
+    workspace = getattr(torch_npu, f"_{name}_get_max_workspace")(*inputs, **options)
+    getattr(torch_npu, name).out(*inputs, workspace=workspace, out=out, **options)
     assert all(map(torch.equal, out, expected))
+    close(out[0], attention(*exact, 1.0)[0])
 
 
 def test_merging_parts_gives_the_whole(check):
@@ -299,6 +322,15 @@ def test_atb_paged_operators(npu, close):
     for operator in (torch_npu._npu_paged_attention_splitfuse, torch_npu._npu_paged_attention_splitfuse_v2):
         operator(query, key_cache, value_cache, table, lengths, mask, rows, 2, 4, 0.2, out=out.zero_())
         close(out, paged_attention(q, keys, values, [1, 4], [20, 48], 0.2))
+    triangle = npu(band(128, 128, 999, 0).half() * -1e4)
+    torch_npu._npu_flash_attention_qlens(
+        query, key_cache, value_cache, table, triangle, rows, lengths, 2, 4, 0.2, out.zero_()
+    )
+    close(out, paged_attention(q, keys, values, [1, 4], [20, 48], 0.2))
+    workspace = torch_npu._npu_paged_attention_get_workspace(
+        query[:2], key_cache, value_cache, 2, 4, 0.2, table, lengths, out[:2]
+    )
+    assert workspace.device == out.device
 
 
 def test_atb_packed_operators(npu, close):
@@ -358,3 +390,65 @@ def test_a_low_sink_leaves_a_row_without_keys_at_zero(npu, close):
     inputs, sink, hidden = heads(), torch.tensor([-200.0, -torch.inf, 0.0, 1.0]), band(5, 9, 99, -1)
     out = torch_npu.npu_fusion_attention(*npu(inputs), 4, "BNSD", atten_mask=npu(hidden), sink=npu(sink))[0]
     close(out, attention(*inputs, 1.0, hidden, sink=sink.double())[0])
+
+
+def drop(q, k, v):
+    return torch_npu.npu_fusion_attention(q, k, v, 4, "BNSD", keep_prob=0.5)
+
+
+def explicit_gradient(q, k, v, dy, out, largest, total, _, seed, offset, count):
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out, "seed": seed, "offset": offset}
+    return torch_npu.npu_fusion_attention_grad(q, k, v, dy, 4, "BNSD", keep_prob=0.5, numels=count, **saved)[:3]
+
+
+class ExplicitAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *inputs):
+        *tensors, ctx.seed, ctx.offset, ctx.count = drop(*inputs)
+        ctx.save_for_backward(*inputs, *tensors)
+        return tensors[0]
+
+    @staticmethod
+    def backward(ctx, dy):
+        return explicit_gradient(*ctx.saved_tensors[:3], dy, *ctx.saved_tensors[3:], ctx.seed, ctx.offset, ctx.count)
+
+
+@pytest.mark.parametrize("gradient", ["explicit", "explicit, of a call that learns", "in the graph", "autograd"])
+def test_compiled_dropout_draws_and_differentiates_as_eager_does(npu, close, gradient):
+    from mindiesd.compilation import MindieSDBackend
+
+    function = {"in the graph": lambda *x: [ExplicitAttention.apply(*x)], "autograd": lambda *x: drop(*x)[:1]}
+    compiled = torch.compile(function.get(gradient, drop), backend=MindieSDBackend(), fullgraph=True)
+    inputs, dy = npu((learned(heads()), torch.randn(2, 4, 5, 16)))
+    torch.manual_seed(7)
+    expected = [drop(*inputs)[0] for _ in range(2)]
+    torch.manual_seed(7)
+    for out in expected:
+        with torch.set_grad_enabled(gradient != "explicit"):
+            results = compiled(*inputs)
+        close(results[0], out.cpu())
+        with torch.no_grad():
+            explicit = gradient not in function
+            grads = explicit_gradient(*inputs, dy, *results) if explicit else torch.autograd.grad(results, inputs, dy)
+        for got, want in zip(grads, torch.autograd.grad(out, inputs, dy), strict=True):
+            close(got, want.cpu(), 1e-4)
+
+
+def test_the_seed_of_a_captured_call_is_refused(npu):
+    inputs, graph = npu(heads()), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        results = drop(*inputs)
+    graph.replay()
+    with pytest.raises(RuntimeError, match="use npu_fusion_attention_v3"):
+        explicit_gradient(*inputs, results[0], *results)
+
+
+def test_each_set_of_lengths_has_a_plan(npu, close):
+    inputs = [x[0].transpose(0, 1) for x in heads(1, 7, 11)]
+    on_npu = npu(inputs)
+    for query_ends, key_ends in (([3, 7], [5, 11]), ([2, 7], [9, 11]), ([3, 7], [5, 11])):
+        lengths = {"actual_seq_qlen": query_ends, "actual_seq_kvlen": key_ends}
+        parts = per_sequence(*inputs, query_ends, key_ends, lambda *_: None)
+        out, *_ = torch_npu.npu_fusion_attention(*on_npu, 4, "TND", **lengths)
+        close(out, torch.cat([part[0] for part in parts], 1).transpose(0, 1))
+    assert plan_call(torch.ops.npu.npu_fusion_attention.default, (*on_npu, 4, "TND"), lengths) is not None

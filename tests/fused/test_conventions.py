@@ -82,6 +82,43 @@ def test_refusals_name_the_argument(message):
         REFUSED[message]()
 
 
+def packed(heads, key_heads, size, **options):
+    lengths = {"actual_seq_lengths": [1], "actual_seq_lengths_kv": [1]}
+    return torch_npu.npu_fused_infer_attention_score(
+        npu(1, heads, size), *[npu(1, key_heads, size)] * 2, num_heads=heads, num_key_value_heads=key_heads,
+        input_layout="TND", **lengths, **options,
+    )  # fmt: skip
+
+
+def paged(block_size):
+    table = {"block_table": npu(1, 1, dtype=torch.int32), "block_size": block_size, "actual_seq_lengths_kv": [1]}
+    return torch_npu.npu_fused_infer_attention_score(npu(1, 1, 16), *[npu(2, block_size, 16)] * 2, **table)
+
+
+@pytest.mark.parametrize(
+    ("call", "allowed", "refused", "message"),
+    [
+        (lambda size: torch_npu.npu_rotary_mul(*[npu(1, 1, size)] * 3), 894, 896, "must be below 896"),
+        (lambda size: packed(2, 2, size), 192, 256, "head size must be at most 192"),
+        (lambda size: packed(2, 1, size), 256, 512, "head size must be at most 256"),
+        (lambda heads: packed(heads, heads, 64), 256, 257, "at most 256 heads"),
+        (lambda heads: packed(heads, 1, 64), 64, 65, "at most 64 of query's heads"),
+        (paged, 16, 24, "block_size must be a multiple of 16"),
+        (paged, 1024, 1040, "block_size must be a multiple of 16 up to 1024"),
+    ],
+)
+def test_limits_and_their_near_misses(call, allowed, refused, message):
+    with FakeTensorMode():
+        call(allowed)
+    with pytest.raises(RuntimeError, match=message):
+        call(refused)
+
+
+def test_latent_attention_is_outside_those_limits():
+    with FakeTensorMode():
+        packed(128, 1, 512, query_rope=npu(1, 128, 64), key_rope=npu(1, 1, 64))
+
+
 def test_a_missing_operator_is_no_attribute():
     assert not hasattr(torch_npu, "npu_nsa_compress")
     with pytest.raises(AttributeError, match="does not implement torch_npu.npu_nsa_compress"):

@@ -39,3 +39,7 @@ def test_movement(check, operator, arguments, formula):
 
 def test_one_hot(check):
     check(torch_npu.npu_one_hot, lambda x, **_: F.one_hot(x, 4) * 2.0, torch.tensor([3, 0]), depth=4, on_value=2)
+
+
+def test_fast_gelu_under_its_older_name(check):
+    check(torch_npu.fast_gelu, lambda x: x * torch.sigmoid(1.702 * x), learned(3, 8))

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 
+import foothill
+
 BF16 = torch.bfloat16
 FLOAT4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 
@@ -129,7 +131,26 @@ def test_microscaling_and_its_product(npu, close, dtype):
     close(got, mx_values(rows, row_scale) @ mx_values(columns, column_scale).T)
 
 
+@foothill.ignore("operator-chip")  # only the 950 has the product
+def test_dual_level_microscaling_and_its_product(check):
+    def quantised(x):
+        coarse = x.double().view(len(x), 2, 512).abs().amax(-1) / 6
+        y, level0, level1 = check(torch_npu.npu_dynamic_dual_level_mx_quant, lambda _: (None, coarse), x)
+        blocks = (x / coarse.repeat_interleave(512, 1)).view(len(x), -1, 32)
+        unit = 2 ** (blocks.abs().amax(-1, keepdim=True).half().double().log2().floor() - 2)
+        nearest = ((blocks / unit)[..., None] - FLOAT4_VALUES).abs().amin(-1) * unit
+        assert ((mx_values(y, level1).view_as(blocks) - blocks).abs() <= nearest + unit / 128).all()
+        return y.cpu(), level0.cpu(), level1.cpu(), mx_values(y, level1) * coarse.repeat_interleave(512, 1)
+
+    (x1, coarse1, fine1, left), (x2, coarse2, fine2, right) = (quantised(torch.randn(n, 1024).half()) for n in (3, 5))
+    check(
+        torch_npu.npu_dual_level_quant_matmul, lambda *_, bias: left @ right.T + bias, x1, x2, coarse1, coarse2.T,
+        fine1, fine2, bias=torch.randn(5),
+    )  # fmt: skip
+
+
 def test_dtype_cast(check, npu):
+    check(torch_npu._npu_dtype_cast, lambda x, _: x, torch.randn(3, 8, requires_grad=True), torch.float16)
     x = torch.randn(3, 8, requires_grad=True)
     assert check(torch_npu.npu_dtype_cast, lambda x, _: x + 0, x, torch.float16, tolerance=3e-3).dtype == torch.float16
     ties = npu(torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -100]))

@@ -165,6 +165,8 @@ FUSED_ARGUMENT = Rule(
         "Ascend/op-plugin: docs/zh/custom_APIs/torch_npu",
         "huggingface/diffusers#13490",
         "vllm-project/vllm-ascend#12907",
+        "vllm-project/vllm-ascend#9632",
+        "vllm-project/vllm-ascend#7729",
     ),
 )
 FUSED_ON_CPU = Rule(

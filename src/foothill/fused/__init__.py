@@ -3,6 +3,7 @@
 from foothill.fused import (  # noqa: F401
     activations,
     attention,
+    boxes,
     caches,
     collective,
     dual_level,
@@ -16,6 +17,8 @@ from foothill.fused import (  # noqa: F401
     plain,
     quantise,
     rotary,
+    steps,
+    vocabulary,
 )
 from foothill.fused.define import OPERATORS, fused_op
 

@@ -19,6 +19,7 @@ def halves(name: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return x.narrow(dim, 0, size // 2).to(wide), x.narrow(dim, size // 2, size // 2).to(wide)
 
 
+@fused_op("fast_gelu", differentiable=True)
 @fused_op(differentiable=True)
 def npu_fast_gelu(self: Tensor) -> Tensor:
     """x·sigmoid(1.702x)."""

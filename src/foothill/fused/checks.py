@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from foothill.card import faults, rules
+from foothill.card import chips, faults, rules
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
@@ -26,6 +26,11 @@ def limit(condition: Any, message: str) -> None:
     """For a limit of the card's alone. The composition must be able to go on, since the rule can be switched off."""
     if not condition:
         faults.report(rules.FUSED_ARGUMENT, f"{OPERATOR.get()}: {message}")
+
+
+def limit_on_910(condition: Any, message: str) -> None:
+    """For a limit that is known of the A2 and A3 alone."""
+    limit(condition or chips.current().key not in ("a2", "a3"), message)
 
 
 def built(condition: Any, feature: str) -> None:

@@ -34,7 +34,7 @@ def _row(key: str, operator: Operator) -> str:
         f"`{name}`" + " (atb)" * (namespace == "atb"),
         " ".join((inspect.getdoc(operator.composition) or "").split("\n\n")[0].split()).replace("|", "\\|"),
         "yes" * operator.differentiable,
-        {"shapes": "yes", "lengths": "without lengths", "values": ""}[operator.depends],
+        "yes" * (operator.depends != "values"),
         ", ".join(f"`{argument}`" for argument in _unbuilt_arguments(operator)),
     ]
     return f"| {' | '.join(cells)} |"

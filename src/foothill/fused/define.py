@@ -26,8 +26,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What a composition's steps depend on, besides the shapes and types of its tensors and its small arguments.
 #   "shapes":  nothing else, so an eager call replays a plan, and graphs inline it.
-#   "lengths": host lists of lengths, or a dropout seed. These change from call to call, so an eager call that has
-#              any runs step by step. Graphs inline it.
+#   "lengths": host lists of lengths. The same, with a plan for each set of lengths, but torch differentiates the
+#              steps as they run, which keeps attention's statistics.
 #   "values":  the values in a tensor, read through `host_values`, so graphs call it whole.
 Depends = Literal["shapes", "lengths", "values"]
 
@@ -55,6 +55,7 @@ def fused_op(
     differentiable: bool = False,
     depends: Depends = "shapes",
     takes_cpu: bool = False,
+    is_random: bool = False,
     autograd: Callable[..., Any] | Literal["steps"] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Define `torch.ops.<namespace>.<name>` by a function over tensors, whose annotations give the schema.
@@ -70,7 +71,8 @@ def fused_op(
         library = _library(namespace)
         if differentiable and depends == "shapes" and "list[Tensor]" in str(function.__annotations__):
             raise TypeError(f"{full_name} cannot have a gradient: it takes or returns a list of tensors")
-        library.define(full_name + schema_of(function), tags=[torch.Tag.pt2_compliant_tag])
+        tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.nondeterministic_seeded] * is_random]
+        library.define(full_name + schema_of(function), tags=tags)
         overload = getattr(getattr(getattr(torch.ops, namespace), packet_name), overload_name or "default")
         composition = _with_card_conventions(packet_name, function)
         operator = OPERATORS[f"{namespace}::{full_name}"] = Operator(overload, composition, differentiable, depends)
@@ -130,13 +132,6 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
 def _lower(operator: Operator, tape: TapeBuilder, /, *args: Any, **kwargs: Any) -> Any:
     from foothill.graph.composition import lower_composition  # the compiler loads when it is first needed
 
-    if operator.depends == "lengths":
-        arguments = dict(zip(operator.composition.__annotations__, args, strict=False)) | kwargs
-        has_lengths = any(
-            isinstance(value, list) and value and isinstance(value[0], int) for value in arguments.values()
-        )
-        if has_lengths or arguments.get("keep_prob", 1) != 1:
-            return NotImplemented
     return lower_composition(tape, operator.composition, args, kwargs)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foothill.fused.attention.core import Attention, attend
@@ -13,6 +12,7 @@ from foothill.fused.checks import FLOATS, check_broadcast, check_choice, check_t
 from foothill.fused.define import fused_op
 from foothill.fused.dtypes import CARD_CODES
 from foothill.fused.matmul import spread
+from foothill.fused.norms import layer_norm
 from foothill.fused.quantise import npu_dynamic_block_quant
 
 
@@ -24,30 +24,6 @@ def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
     dtype = torch.promote_types(x.dtype, y.dtype)
     wide = torch.promote_types(dtype, torch.float32)
     return (x.to(wide) * scale + y.to(wide)).to(dtype)
-
-
-def _affine_in_float(shape: list[int], weight: Tensor | None, bias: Tensor | None) -> list[Tensor | None]:
-    check_tensor("weight", weight, FLOATS, shape=shape)
-    check_tensor("bias", bias, FLOATS, shape=shape)
-    return [None if tensor is None else tensor.float() for tensor in (weight, bias)]
-
-
-@fused_op(namespace="mindiesd", differentiable=True)
-def layernorm(
-    input: Tensor,
-    normalized_shape: list[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """LayerNorm, whose parameters may have another type than its input."""
-    check_tensor("input", input, FLOATS, range(1, 9))
-    require(
-        list(input.shape[-len(normalized_shape) :]) == list(normalized_shape),
-        f"input of shape {list(input.shape)} must end in normalized_shape, {list(normalized_shape)}",
-    )
-    weight, bias = _affine_in_float(normalized_shape, weight, bias)
-    return F.layer_norm(input.float(), normalized_shape, weight, bias, eps).to(input.dtype)
 
 
 @fused_op(namespace="mindiesd", differentiable=True)
@@ -68,8 +44,7 @@ def adaln(
         check_broadcast(name, tensor, x.shape)
         return tensor.float()
 
-    weight, bias = _affine_in_float([x.shape[-1]], weight, bias)
-    normalised = F.layer_norm(x.float(), x.shape[-1:], weight, bias, epsilon)
+    normalised = layer_norm(x.float(), [x.shape[-1]], weight, bias, epsilon)
     return (normalised * (1 + modulation("scale", scale)) + modulation("shift", shift)).to(x.dtype)
 
 

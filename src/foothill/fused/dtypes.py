@@ -117,3 +117,18 @@ def truncated_to_19_bits(scale: Tensor, nearest: bool = False) -> Tensor:
 def scale_offset(scale: Tensor) -> Tensor:
     """The signed 9-bit offset inside an int64 scale."""
     return (scale.view(torch.int64) << 18 >> 55).float()
+
+
+def pack_bits(flags: Tensor, fill: bool = False) -> Tensor:
+    """Eight flags to a byte, the first in its lowest bit. `fill` completes the last byte."""
+    if missing := -flags.shape[0] % 8:
+        flags = torch.cat([flags, flags.new_full([missing], fill)])
+    bits = flags.unflatten(0, (flags.shape[0] // 8, 8)).to(torch.uint8)
+    return (bits << torch.arange(8, dtype=torch.uint8, device=flags.device)).sum(-1, dtype=torch.uint8)
+
+
+def unpack_bits(name: str, packed: Tensor, count: int) -> Tensor:
+    check_tensor(name, packed, [torch.uint8])
+    require(packed.numel() * 8 >= count, f"{name} must hold {count} bits, but holds {packed.numel() * 8}")
+    bits = packed.reshape(-1, 1) >> torch.arange(8, dtype=torch.uint8, device=packed.device)
+    return (bits & 1).flatten()[:count].bool()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foothill.fused.checks import FLOATS, check_tensor, require
 from foothill.fused.define import fused_op
+from foothill.fused.schema import Written
 
 
 def normalised_dims(x: Tensor, gamma: Tensor) -> list[int]:
@@ -56,6 +58,27 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tu
     return npu_rms_norm(self, 1 + gamma.float(), epsilon)
 
 
+@fused_op("layernorm", namespace="mindiesd", differentiable=True)
+@fused_op("npu_layer_norm_eval")
+def layer_norm(
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """LayerNorm, whose parameters may have another type than its input."""
+    check_tensor("input", input, FLOATS, range(1, 9))
+    require(
+        list(input.shape[-len(normalized_shape) :]) == list(normalized_shape),
+        f"input of shape {list(input.shape)} must end in normalized_shape, {list(normalized_shape)}",
+    )
+    check_tensor("weight", weight, FLOATS, shape=normalized_shape)
+    check_tensor("bias", bias, FLOATS, shape=normalized_shape)
+    weight, bias = (None if factor is None else factor.float() for factor in (weight, bias))
+    return F.layer_norm(input.float(), normalized_shape, weight, bias, eps).to(input.dtype)
+
+
 @fused_op(differentiable=True)
 def npu_add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = 1e-5, additional_output: bool = False
@@ -90,4 +113,31 @@ def npu_group_norm_silu(
     if bias is not None:
         y = y + bias.float().view(group, -1, 1)
     mean, rstd = (statistic.view(batch, group).to(input.dtype) for statistic in (mean, rstd))
-    return torch.nn.functional.silu(y).to(input.dtype).reshape(input.shape), mean, rstd
+    return F.silu(y).to(input.dtype).reshape(input.shape), mean, rstd
+
+
+@fused_op()
+def batch_norm_reduce(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Each channel's sum and sum of squares, in float32. They do not depend on `eps`."""
+    check_tensor("input", input, FLOATS, range(2, 9))
+    x, others = input.float(), [0, *range(2, input.ndim)]
+    return x.sum(others), (x * x).sum(others)
+
+
+@fused_op()
+def batch_norm_gather_stats_update(
+    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: Written | None, running_var: Written | None,
+    momentum: float, eps: float, counts: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The mean and rstd of all cards. `mean` and `invstd` have a row from each card's `batch_norm_reduce`."""
+    check_tensor("input", input, FLOATS, range(2, 9))
+    check_tensor("mean", mean, FLOATS, shape=[counts.numel(), input.shape[1]])
+    check_tensor("invstd", invstd, FLOATS, shape=mean.shape)
+    check_tensor("running_mean", running_mean, FLOATS, shape=mean.shape[1:])
+    check_tensor("running_var", running_var, FLOATS, shape=mean.shape[1:])
+    average, square = (sums.float().sum(0) / counts.float().sum() for sums in (mean, invstd))
+    variance = square - average * average
+    for running, seen in ((running_mean, average), (running_var, variance)):
+        if running is not None:
+            running.copy_(running.float().lerp(seen, momentum))
+    return average.to(mean.dtype), torch.rsqrt(variance + eps).to(mean.dtype)

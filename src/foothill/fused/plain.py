@@ -31,20 +31,6 @@ def npu_bmmV2(self: Tensor, mat2: Tensor, output_sizes: list[int]) -> Tensor:
     return product.reshape(output_sizes) if output_sizes else product
 
 
-@fused_op()
-def npu_layer_norm_eval(
-    input: Tensor,
-    normalized_shape: list[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """LayerNorm."""
-    check_tensor("input", input, FLOATS)
-    weight, bias = (None if factor is None else factor.float() for factor in (weight, bias))
-    return F.layer_norm(input.float(), normalized_shape, weight, bias, eps).to(input.dtype)
-
-
 @fused_op(differentiable=True)
 def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tensor:
     """Each row's cross-entropy against a distribution."""

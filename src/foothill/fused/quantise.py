@@ -29,9 +29,11 @@ from foothill.fused.dtypes import (
     dtype_of,
     limits,
     narrow,
+    pack_bits,
     pack_int4,
     power_of_two,
     truncated_to_19_bits,
+    unpack_bits,
     unpack_float4,
     unpack_int4,
 )
@@ -312,3 +314,37 @@ def npu_dtype_cast(self: Tensor, dtype: DtypeCode, input_dtype: DtypeCode | None
 def _npu_dtype_cast(self: Tensor, dtype: torch.dtype) -> Tensor:
     """A conversion."""
     return self.to(dtype, copy=True)
+
+
+@fused_op(namespace="atb")
+def _npu_quant_rms_norm(
+    self: Tensor, gamma: Tensor, beta: Tensor, scale: Tensor, offset: Tensor, output: Written, eps: float = 1e-5
+) -> None:
+    """(RMSNorm + beta) / scale + offset, written to the int8 `output`."""
+    check_tensor("self", self, HALVES, range(1, 9))
+    check_tensor("beta", beta, [self.dtype], shape=gamma.shape)
+    check_tensor("scale", scale, [self.dtype], shape=[1])
+    check_tensor("offset", offset, [torch.int8], shape=[1])
+    check_tensor("output", output, [torch.int8], shape=self.shape)
+    y, _ = norms.rms_norm(self, gamma.flatten(), eps)
+    output.copy_(static(y + beta.flatten(), scale, offset, True, torch.int8))
+
+
+@fused_op()
+def npu_sign_bits_pack(self: Tensor, size: int) -> Tensor:
+    """A bit for each element, set unless it is negative, as `size` rows of bytes."""
+    check_tensor("self", self, FLOATS, [1])
+    return _as_rows(pack_bits(~(self < 0)), size)
+
+
+@fused_op()
+def npu_sign_bits_unpack(input: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    """1 for each set bit and -1 for each other, as `size` rows."""
+    check_tensor("input", input, ranks=[1])
+    check_choice("dtype", dtype, (torch.float16, torch.float32))
+    return _as_rows(unpack_bits("input", input, input.numel() * 8).to(dtype) * 2 - 1, size)
+
+
+def _as_rows(x: Tensor, size: int) -> Tensor:
+    require(size > 0 and x.numel() % size == 0, f"size must divide the result's {x.numel()} elements, but is {size}")
+    return x.view(size, x.numel() // size)

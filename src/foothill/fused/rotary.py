@@ -5,7 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import FLOATS, HALVES, INDICES, check_broadcast, check_choice, check_tensor, require
+from foothill.fused.checks import (
+    FLOATS,
+    HALVES,
+    INDICES,
+    check_broadcast,
+    check_choice,
+    check_tensor,
+    limit_on_910,
+    require,
+)
 from foothill.fused.define import fused_op
 from foothill.fused.schema import Written
 
@@ -35,6 +44,7 @@ def npu_rotary_mul(
         rotary_mode in ("half", "interleave"),
         f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {rotary_mode}",
     )
+    limit_on_910(self.shape[-1] < 896, f"self's last dimension must be below 896, but is {self.shape[-1]}")
     for name, table in (("r1", r1), ("r2", r2)):
         check_tensor(name, table, FLOATS, [self.ndim])
         check_broadcast(name, table, self.shape)

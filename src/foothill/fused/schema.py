@@ -14,6 +14,7 @@ Written = Tensor  # the operator writes it in place; as a result, it is the next
 Given = Tensor  # a result that is one of the arguments, though the card's schema does not say so
 HostTensor = Tensor  # it may be on the CPU
 DtypeCode = int  # a torch.dtype, which torch passes as its number, or one of the card's own: see `dtypes`
+SymInt = int  # a compiled graph may leave its value open
 
 _TYPES = {
     "Tensor": "Tensor",
@@ -21,7 +22,7 @@ _TYPES = {
     "HostTensor": "Tensor",
     "DtypeCode": "int",
     "torch.dtype": "ScalarType",
-    **{name: name for name in ("int", "float", "bool", "str")},
+    **{name: name for name in ("int", "SymInt", "float", "bool", "str")},
 }
 
 

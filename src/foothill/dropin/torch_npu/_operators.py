@@ -4,6 +4,7 @@ Defining the operators takes a tenth of a second, so it waits until a program fi
 """
 
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,16 @@ def define_on_demand() -> None:
         getattr(torch.ops, namespace).__class__ = _DefinedOnDemand
 
 
+def _with_state_as_out(operator: Any) -> Callable[..., Any]:
+    """torch_npu takes an optimizer step's three written arguments as one tuple."""
+
+    def step(*args: Any, out: Sequence[torch.Tensor], **kwargs: Any) -> Any:
+        var, m, v = out
+        return operator(*args, var=var, m=m, v=v, **kwargs)
+
+    return step
+
+
 def lookup(name: str) -> Any:
     """What `torch_npu.<name>` is. An operator that foothill lacks is no attribute, so that callers' fallbacks work."""
     if not name.startswith("__"):
@@ -36,7 +47,8 @@ def lookup(name: str) -> Any:
             return CARD_CODES[name]
         for namespace in _NAMESPACES:
             if hasattr(getattr(torch.ops, namespace), name) and name != "name":
-                return getattr(getattr(torch.ops, namespace), name)
+                operator = getattr(getattr(torch.ops, namespace), name)
+                return _with_state_as_out(operator) if name.startswith("npu_apply_adam") else operator
     if name.lstrip("_").startswith("npu_"):
         raise AttributeError(f"foothill does not implement torch_npu.{name}; docs/coverage.md lists what it does")
     raise AttributeError(f"foothill does not implement torch_npu.{name}")

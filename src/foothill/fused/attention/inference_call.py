@@ -13,7 +13,7 @@ from foothill.fused.attention import masks
 from foothill.fused.attention.core import Attention, Result, attend
 from foothill.fused.attention.kv import Dequant, Source
 from foothill.fused.attention.layouts import PACKED, check_heads, from_bnsd, join, part_of, spans, to_bnsd
-from foothill.fused.checks import HALVES, built, check_choice, check_tensor, given, require
+from foothill.fused.checks import HALVES, built, check_choice, check_tensor, given, limit_on_910, require
 from foothill.fused.dtypes import FLOAT8S, narrow
 
 LAYOUTS = (
@@ -67,6 +67,7 @@ class Call:
         check_choice("input_layout", self.input_layout, LAYOUTS)
         query = self._query()
         key, value, rope = self._sources()
+        self._check_limits(key)
         decoding = query.shape[2] == 1 and self.layout not in PACKED and rope is None and not self.prefill_only
         mode = 1 if decoding else self.sparse_mode  # one query token ignores the mode
         sequences = self._sequences(query, key, decoding)
@@ -122,6 +123,26 @@ class Call:
             )
             require(self.key_prefix is None, "key_shared_prefix cannot be used with block_table")
         return key, value, None if self.key_rope is None else Source("key_rope", self.key_rope, *where)
+
+    def _check_limits(self, key: Source) -> None:
+        """Where the limits differ by mode or by release, these are the widest."""
+        _, key_heads, tokens, size = key.data.shape
+        limit_on_910(self.heads <= 256, f"query must have at most 256 heads, but has {self.heads}")
+        if key.table is not None:
+            limit_on_910(
+                tokens % 16 == 0 and tokens <= 1024, f"block_size must be a multiple of 16 up to 1024, but is {tokens}"
+            )
+        if self.query_rope is not None:
+            return
+        limit_on_910(
+            self.heads <= 64 * key_heads,
+            f"at most 64 of query's heads may share one of key's, but they have {self.heads} and {key_heads}",
+        )
+        if self.layout in PACKED:
+            largest, heads = (192, "a key head for each query head") if key_heads == self.heads else (256, "no rope")
+            limit_on_910(
+                size <= largest, f"in {self.layout} with {heads}, the head size must be at most {largest}, not {size}"
+            )
 
     def _sequences(self, query: Tensor, key: Source, decoding: bool) -> list[Sequence]:
         batch, _, rows, _ = query.shape

@@ -15,7 +15,8 @@ from foothill.fused.attention.core import Attention, attend
 from foothill.fused.attention.layouts import check_heads, from_bnsd, join, spans, to_bnsd
 from foothill.fused.checks import FLOATS, check_choice, check_tensor, fits, require, unbuilt
 from foothill.fused.define import fused_op, has_values
-from foothill.fused.schema import HostTensor
+from foothill.fused.dtypes import unpack_bits
+from foothill.fused.schema import HostTensor, SymInt
 
 _LANES = 8  # the card repeats each softmax statistic to fill 32 bytes
 _LEARNED = "query", "key", "value", "pse", "sink"
@@ -78,17 +79,15 @@ class Call:
             problems.append(part._replace(mask=mask))
         return problems
 
-    def with_dropout(self, problems: list[Attention], source: Tensor | tuple[int, int] | None) -> list[Attention]:
-        """The mask comes from its packed bits, from a seed and an offset, or else from the device's generator."""
+    def with_dropout(self, problems: list[Attention], source: Tensor | tuple[int, int]) -> list[Attention]:
+        """The mask comes from its packed bits, or from a seed and an offset."""
         if self.keep_prob == 1:
             return problems
+        dropout.keep_off_tapes(self.query)
         counts = [_score_count(problem) for problem in problems]
-        if source is None:
-            keep = torch.rand(sum(counts), dtype=torch.float32, device=self.query.device) < self.keep_prob
-        elif isinstance(source, Tensor):
-            keep = dropout.unpack_mask(source, sum(counts))
-        else:
-            keep = dropout.keep_mask(self.query, sum(counts), self.keep_prob, *source)
+        if not isinstance(source, Tensor):
+            source = dropout.seeded_mask(self.query, sum(counts), self.keep_prob, *source)
+        keep = unpack_bits("dropout_mask", source, sum(counts))
         return [
             problem._replace(dropout=part.view(*problem.query.shape[:3], problem.key.shape[2]).float() / self.keep_prob)
             for problem, part in zip(problems, keep.split(counts), strict=True)
@@ -195,16 +194,19 @@ def _score_count(problem: Attention) -> int:
 
 def _forward(call: Call, dropout_mask: Tensor | None, seed: int, offset: int) -> Any:
     problems = call.sequences()
-    source = dropout_mask if dropout_mask is not None or seed == 0 else (seed, offset)
-    if source is None and call.keep_prob < 1 and has_values(call.query):  # a graph must draw anew at each replay
-        source = seed, offset = dropout.next_seed(call.query.device)
+    count = sum(map(_score_count, problems))
+    if call.keep_prob < 1 and dropout_mask is None and seed == 0:
+        dropout_mask, seed, offset = dropout.draw(call.query, count, call.keep_prob)
+    return *_tensors(call, problems, (seed, offset) if dropout_mask is None else dropout_mask), seed, offset, count
+
+
+def _tensors(call: Call, problems: list[Attention], source: Tensor | tuple[int, int]) -> tuple[Tensor, ...]:
     outs, lses, maxima = zip(*(attend(part, call.layout) for part in call.with_dropout(problems, source)), strict=True)
     out = join(outs, 2, call.query.shape[call.layout.replace("T", "S").index("S")])
     largest, total = torch.ops.foothill.softmax_statistics.default(
         call.pack_statistic(lses), call.pack_statistic(maxima)
     )
-    count = sum(map(_score_count, problems))
-    return from_bnsd(out, call.layout), largest, total, call.query.new_empty(0), seed, offset, count
+    return from_bnsd(out, call.layout), largest, total, call.query.new_empty(0)
 
 
 def host_ends(ends: Tensor | None, packed: Tensor) -> list[int] | None:
@@ -221,7 +223,7 @@ def check_pse_type(pse_type: int, q_start_idx: list[int] | None, kv_start_idx: l
 
 
 # inner_precise, gen_mask_parallel and sync choose how the card computes, and not what.
-@fused_op(differentiable=True, depends="lengths")
+@fused_op(differentiable=True, depends="lengths", is_random=True)
 def npu_fusion_attention(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, pse: Tensor | None = None,
     padding_mask: Tensor | None = None, atten_mask: Tensor | None = None, scale: float = 1.0, keep_prob: float = 1.0,
@@ -230,7 +232,7 @@ def npu_fusion_attention(
     actual_seq_kvlen: list[int] | None = None, sparse_mode: int = 0, gen_mask_parallel: bool = True, sync: bool = False,
     softmax_layout: str = "", sink: Tensor | None = None, dropout_mask: Tensor | None = None, seed: int = 0,
     offset: int = 0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, SymInt]:  # fmt: skip
     """Attention, the softmax's maxima and sums, an empty tensor, and the dropout mask's seed, offset and length."""
     unbuilt(padding_mask=padding_mask)
     call = Call(
@@ -240,7 +242,7 @@ def npu_fusion_attention(
     return _forward(call, dropout_mask, seed, offset)
 
 
-@fused_op(differentiable=True, depends="lengths")
+@fused_op(differentiable=True, depends="lengths", is_random=True)
 def npu_fusion_attention_v2(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, *, pse: Tensor | None = None,
     padding_mask: Tensor | None = None, atten_mask: Tensor | None = None, query_rope: Tensor | None = None,
@@ -250,7 +252,7 @@ def npu_fusion_attention_v2(
     gen_mask_parallel: bool = True, sync: bool = False, pse_type: int = 1, q_start_idx: list[int] | None = None,
     kv_start_idx: list[int] | None = None, softmax_layout: str = "", sink: Tensor | None = None,
     dropout_mask: Tensor | None = None, seed: int = 0, offset: int = 0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, SymInt]:  # fmt: skip
     """`npu_fusion_attention` with separate rotary parts, and a choice of when `pse` is added."""
     unbuilt(padding_mask=padding_mask)
     call = Call(
@@ -289,7 +291,7 @@ def _v3_with_gradient(*args: Any) -> Any:
     return _WholeCalls.apply(options, *learned)
 
 
-@fused_op(differentiable=True, depends="values", autograd=_v3_with_gradient)
+@fused_op(differentiable=True, depends="values", autograd=_v3_with_gradient, is_random=True)
 def npu_fusion_attention_v3(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, pse: Tensor | None = None,
     padding_mask: Tensor | None = None, atten_mask: Tensor | None = None, scale: float = 1.0, keep_prob: float = 1.0,
@@ -299,11 +301,12 @@ def npu_fusion_attention_v3(
     sync: bool = False, softmax_layout: str = "", sink: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """`npu_fusion_attention` with tensors for the lengths, the seed and the offset, so that it can be captured."""
-    *tensors, seed, offset, _ = npu_fusion_attention(
-        query, key, value, head_num, input_layout, pse, padding_mask, atten_mask, scale, keep_prob, pre_tockens,
-        next_tockens, inner_precise, prefix, host_ends(actual_seq_qlen, query), host_ends(actual_seq_kvlen, key),
-        sparse_mode, softmax_layout=softmax_layout, sink=sink,
+    unbuilt(padding_mask=padding_mask)
+    call = Call(
+        query, key, value, head_num, input_layout.upper(), pse, atten_mask, scale, keep_prob, pre_tockens, next_tockens,
+        prefix, host_ends(actual_seq_qlen, query), host_ends(actual_seq_kvlen, key), sparse_mode, softmax_layout, sink,
     )  # fmt: skip
-    out, largest, total, empty = tensors
+    seed, offset = dropout.next_seed(query.device) if keep_prob < 1 and has_values(query) else (0, 0)
+    out, largest, total, empty = _tensors(call, call.sequences(), (seed, offset))
     seeds, offsets = (query.new_full([1], number, dtype=torch.int64) for number in (seed, offset))
     return out, largest, total, empty, seeds, offsets

@@ -16,7 +16,7 @@ from foothill.fused.attention.masks import UNLIMITED
 from foothill.fused.attention.training import Call, check_pse_type, host_ends
 from foothill.fused.checks import check_tensor, given, unbuilt
 from foothill.fused.define import fused_op, has_values
-from foothill.fused.schema import HostTensor
+from foothill.fused.schema import HostTensor, SymInt
 
 
 def _sequence_grads(problem: Attention, dy: Tensor, out: Tensor, lse: Tensor) -> tuple[list[Tensor], Tensor | None]:
@@ -92,7 +92,7 @@ def npu_fusion_attention_grad(
     pse: Tensor | None = None, padding_mask: Tensor | None = None, atten_mask: Tensor | None = None,
     softmax_max: Tensor | None = None, softmax_sum: Tensor | None = None, softmax_in: Tensor | None = None,
     attention_in: Tensor | None = None, scale_value: float = 1.0, keep_prob: float = 1.0, pre_tockens: int = UNLIMITED,
-    next_tockens: int = UNLIMITED, inner_precise: int = 0, seed: int = 0, offset: int = 0, numels: int = 0,
+    next_tockens: int = UNLIMITED, inner_precise: int = 0, seed: SymInt = 0, offset: SymInt = 0, numels: SymInt = 0,
     prefix: list[int] | None = None, actual_seq_qlen: list[int] | None = None,
     actual_seq_kvlen: list[int] | None = None, sparse_mode: int = 0, gen_mask_parallel: bool = True, sync: bool = False,
     softmax_layout: str = "", sink: Tensor | None = None,
@@ -116,7 +116,7 @@ def npu_fusion_attention_grad_v2(
     softmax_max: Tensor | None = None, softmax_sum: Tensor | None = None, softmax_in: Tensor | None = None,
     attention_in: Tensor | None = None, query_rope: Tensor | None = None, key_rope: Tensor | None = None,
     scale_value: float = 1.0, keep_prob: float = 1.0, pre_tokens: int = UNLIMITED, next_tokens: int = UNLIMITED,
-    inner_precise: int = 0, seed: int = 0, offset: int = 0, numels: int = 0, prefix: list[int] | None = None,
+    inner_precise: int = 0, seed: SymInt = 0, offset: SymInt = 0, numels: SymInt = 0, prefix: list[int] | None = None,
     actual_seq_qlen: list[int] | None = None, actual_seq_kvlen: list[int] | None = None, sparse_mode: int = 0,
     gen_mask_parallel: bool = True, sync: bool = False, pse_type: int = 1, q_start_idx: list[int] | None = None,
     kv_start_idx: list[int] | None = None, softmax_layout: str = "", sink: Tensor | None = None,
