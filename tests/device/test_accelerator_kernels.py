@@ -12,6 +12,8 @@ import torch_npu  # noqa: F401
         lambda x: F.avg_pool3d(x, 2),
         lambda x: torch.cdist(x, x + 1, p=1),
         lambda x: F.interpolate(x, size=(3, 3), mode="bilinear", antialias=True),
+        lambda x: F.grid_sample(x, x[..., :2].detach() / 2, align_corners=False),
+        lambda x: x.prod(1),
     ],
 )
 def test_half_types_run_in_float32(function):
@@ -22,6 +24,26 @@ def test_half_types_run_in_float32(function):
         assert y.dtype == leaf.dtype
         results.append([y.cpu().double(), torch.autograd.grad(y.sum(), leaf)[0].cpu().double()])
     torch.testing.assert_close(*results, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 3, 2, 2)])
+def test_a_loss_takes_int32_classes(shape):
+    x, classes = torch.randn(shape), torch.randint(3, (shape[0], *shape[2:]))
+    results = []
+    for leaf, target in ((x.npu().requires_grad_(), classes.int().npu()), (x.requires_grad_(), classes)):
+        loss = F.nll_loss(leaf, target)
+        results.append([loss.cpu(), torch.autograd.grad(loss, leaf)[0].cpu()])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("function", [torch._softmax, torch._log_softmax])
+def test_softmax_from_half_to_float(function):
+    x, dy = torch.randn(3, 8).half(), torch.randn(3, 8)
+    leaf, exact = x.npu().requires_grad_(), x.double().requires_grad_()
+    got, want = function(leaf, 1, True), function(exact, 1, False)
+    torch.testing.assert_close(got.cpu(), want.float())
+    (grad,), (exact_grad,) = torch.autograd.grad(got, leaf, dy.npu()), torch.autograd.grad(want, exact, dy.double())
+    torch.testing.assert_close(grad.cpu(), exact_grad.half())
 
 
 def test_the_pieces_of_sync_batch_norm_make_batch_norm():
