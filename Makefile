@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-triton fuzz bench lint docs
+.PHONY: demo test test-triton test-gpu fuzz bench bench-gpu lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/foothill demo
@@ -12,6 +12,14 @@ test: $(VENV)/.installed-test
 
 test-triton: $(VENV)/.installed-test $(VENV)/.installed-triton
 	$(BIN)/python tests/under_triton.py -q tests/graph/test_random_graphs.py $(ARGS)
+	$(BIN)/python tests/under_triton.py --mock-gpu -q tests/gpu $(MOCK_ARGS)
+
+# These two install nothing: they use the torch and the Triton that PYTHON already has.
+test-gpu:
+	$(PYTHON) tests/on_gpu.py $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks._gpu $(ARGS)
 
 fuzz: $(VENV)/.installed
 	$(BIN)/python -m fuzz $(ARGS)

@@ -7,7 +7,7 @@ import torch
 import torch_npu
 
 from benchmarks.harness import Case, compare
-from foothill.runtime.storage import host_alias
+from foothill.runtime.storage import backing_alias
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 PERMUTATIONS = (
@@ -40,7 +40,7 @@ def _case(name: str, x: torch.Tensor, ours: Callable[[], torch.Tensor], view: Fu
 
 
 def _cast(x: torch.Tensor, code: int, physical: torch.Size, strides: tuple[int, ...]) -> torch.Tensor:
-    return host_alias(torch_npu.npu_format_cast(x, code)).as_strided(physical, strides)
+    return backing_alias(torch_npu.npu_format_cast(x, code)).as_strided(physical, strides)
 
 
 def cases() -> Iterator[Case]:

@@ -14,7 +14,7 @@ from torch_npu import Format
 
 from foothill.device import options
 from foothill.runtime.replay import Replay
-from foothill.runtime.storage import host_alias
+from foothill.runtime.storage import backing_alias
 from foothill.runtime.tape import AtenCall, TapeBuilder
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def cast(tensor, code):
 
 
 def raw(tensor):
-    return torch.empty(0, dtype=tensor.dtype).set_(host_alias(tensor).untyped_storage())
+    return torch.empty(0, dtype=tensor.dtype).set_(backing_alias(tensor).untyped_storage())
 
 
 def pad(x, axis, multiple):

@@ -14,7 +14,7 @@ import torch_npu  # noqa: F401
 
 from foothill.runtime.arena import Lifetime, plan_arena
 from foothill.runtime.replay import Replay, Selector
-from foothill.runtime.storage import host_alias, mark_written, write_count
+from foothill.runtime.storage import backing_alias, mark_written, write_count
 from foothill.runtime.tape import AtenCall, KernelCall, TapeBuilder
 
 aten = torch.ops.aten
@@ -234,7 +234,7 @@ def write_and_raise(weight):
         lambda weight: torch.from_dlpack(weight).add_(1),
         lambda weight: weight.untyped_storage().fill_(0),
         lambda weight: torch.batch_norm(weight.new_ones(2, 4), None, None, weight, weight + 1, True, 0.5, 1, False),
-        lambda weight: (host_alias(weight).add_(1), mark_written(weight)),
+        lambda weight: (backing_alias(weight).add_(1), mark_written(weight)),
         write_by_tape,
         write_and_raise,
     ],

@@ -11,9 +11,10 @@ from torch._ops import OpOverload
 from foothill.device import views
 from foothill.device.records import geometry_of, record_of
 from foothill.device.views import Geometry
+from foothill.runtime import backing
 from foothill.runtime.glue import native
 from foothill.runtime.plans import Plan, make_plan
-from foothill.runtime.storage import host_alias
+from foothill.runtime.storage import backing_alias
 from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View
 
 CLONE, COPY = torch.ops.aten.clone.default, torch.ops.aten.copy_.default
@@ -29,7 +30,7 @@ def plan_copy(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
     if op is COPY and not is_simple_copy(args[0], source):
         return None
     profiling = native().profiling()
-    if not profiling and args[0].numel() < KERNEL_ELEMENTS:
+    if not profiling and _is_left_to_torch(args[0].numel()):
         return None
     target = args[0] if op is COPY else clone_layout(source, kwargs["memory_format"])
     if not profiling and _is_flat(source, target):
@@ -45,7 +46,7 @@ def plan_copy(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
 
 def clone_layout(source: torch.Tensor, memory_format: torch.memory_format | None) -> torch.Tensor:
     """A CPU tensor, never touched, with the strides that torch gives a clone."""
-    return torch.empty_like(host_alias(source), memory_format=memory_format)
+    return torch.empty_like(backing_alias(source), device="cpu", memory_format=memory_format)
 
 
 def name_events(source: torch.Tensor, target: torch.Tensor, new: bool, any_format: bool = True) -> tuple[str, ...]:
@@ -56,7 +57,7 @@ def name_events(source: torch.Tensor, target: torch.Tensor, new: bool, any_forma
         whole = not target.storage_offset() and target.shape == source.shape == record_of(target).sizes
         any_format = any_format and whole
     base = record_of(source).geometry
-    return views.name_copy(geometry_of(host_alias(source).expand(target.shape)), base, any_format)
+    return views.name_copy(geometry_of(backing_alias(source).expand(target.shape)), base, any_format)
 
 
 @contextmanager
@@ -71,12 +72,16 @@ def named(tape: TapeBuilder, *events: str) -> Iterator[None]:
 def move(tape: TapeBuilder, source: View, target: View) -> None:
     """Copies between views of one type that do not overlap."""
     flat = source.shape == target.shape and source.strides == target.strides and _is_dense(target.shape, target.strides)
-    if flat or target.numel < KERNEL_ELEMENTS:
+    if flat or _is_left_to_torch(target.numel):
         tape.steps.append(AtenCall(COPY, (target, source), {}, (None,)))
     else:
         from foothill.ops.copy import copy  # imports the kernel compiler, which activation must not
 
         copy(tape, source, target)
+
+
+def _is_left_to_torch(elements: int) -> bool:
+    return elements < KERNEL_ELEMENTS or backing.is_gpu()
 
 
 def _lower_clone(events: Sequence[str], strides: Sequence[int], tape: TapeBuilder, source: View, **_: Any) -> View:

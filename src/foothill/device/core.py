@@ -18,6 +18,7 @@ from foothill.device import (
     kernels,
     patches,
 )
+from foothill.runtime import backing
 from foothill.runtime.build import BuildError
 from foothill.runtime.glue import native
 from foothill.runtime.registration import lasting_library
@@ -48,9 +49,9 @@ def activate(module: types.ModuleType) -> None:
 
 
 def _register(module: types.ModuleType) -> None:
-    count = len(_visible_ids())
-    if (backing := os.environ.get("FOOTHILL_BACKING") or "cpu") != "cpu":
-        raise ValueError(f"FOOTHILL_BACKING is {backing!r}, but foothill has no backing other than the CPU yet")
+    ids = _visible_ids()
+    if backing.is_gpu():
+        _prepare_gpu()
     other = torch._C._get_privateuse1_backend_name()
     if other != "privateuseone":
         torch.npu = module  # type: ignore[attr-defined]
@@ -62,7 +63,7 @@ def _register(module: types.ModuleType) -> None:
     torch._register_device_module("npu", module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
-    native().set_device_count(count)
+    _present(ids)
     native().register_device()
     dispatch.install(served_elsewhere=kernels.KERNELS)
     kernels.install(_library)
@@ -74,6 +75,20 @@ def _register(module: types.ModuleType) -> None:
     chips.on_change.append(_size_memory)
 
 
+def _prepare_gpu() -> None:
+    backing.gpu_count()
+    # As on the CPU, float32 is computed in float32, and so are the sums of half types.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+def _present(ids: list[int]) -> None:
+    native().set_device_count(len(ids))
+    if backing.is_gpu():
+        backing.use_gpus(ids)
+
+
 def _visible_ids() -> list[int]:
     if _ids is not None:
         return _ids
@@ -82,7 +97,7 @@ def _visible_ids() -> list[int]:
         raise ValueError(f"FOOTHILL_DEVICES must be a number from 0 to {MAX_DEVICES}, not {setting!r}")
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     if visible is None:
-        return list(range(int(setting or _local_ranks())))
+        return list(range(int(setting or max(_local_ranks(), _gpus()))))
     # As on the card, the list ends at the first entry that is not a device, and ids that do not rise void it.
     ids: list[int] = []
     for entry in re.split(r"[^0-9,]", visible)[0].split(","):
@@ -98,6 +113,10 @@ def _local_ranks() -> int:
     """How many ranks a launcher such as torchrun has started on this machine."""
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
     return min(max(int(count), 1), MAX_DEVICES) if count.isdecimal() else 1
+
+
+def _gpus() -> int:
+    return min(backing.gpu_count(), MAX_DEVICES) if backing.is_gpu() else 0
 
 
 def _size_memory() -> None:
@@ -138,9 +157,10 @@ def require() -> None:
 def device_count() -> int:
     if not is_active():
         return 0
-    count = len(_visible_ids())
-    native().set_device_count(count)
-    return count
+    ids = _visible_ids()
+    if _ids is None:
+        _present(ids)
+    return len(ids)
 
 
 def physical_id(index: int) -> int:

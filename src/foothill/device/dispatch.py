@@ -1,6 +1,7 @@
 """Decides how each operator runs on npu. The glue asks once for each operator, and once for each new kind of call."""
 
 import functools
+import importlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from torch._ops import OpOverload
 
 from foothill.card import checks, chips, faults, tables
-from foothill.device import copies, enforcement, options, tiled
+from foothill.device import copies, enforcement, host_detour, options, tiled
 from foothill.ops.registry import LOWERINGS, load_lowerings
-from foothill.runtime import interception, plans
+from foothill.runtime import backing, interception, plans
 from foothill.runtime.glue import HOOKS, native
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.plans import CUSTOM_OPERATORS, Plan, Route, Trait
@@ -102,8 +103,10 @@ def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
 def _register_lowerings() -> None:
     """Runs at the device's first call, so that activation need not import the kernel compiler."""
     with plans.outside_the_call():
-        from foothill.graph import eager, widened  # noqa: F401 (they add lowerings)
-
+        # These modules add lowerings. A GPU's own kernels are quicker to launch than fused ones for single calls.
+        load_lowerings()
+        for module in ("widened", "on_gpu" if backing.is_gpu() else "eager"):
+            importlib.import_module(f"foothill.graph.{module}")
         for op in tuple(load_lowerings()):
             _register(op)
 
@@ -137,6 +140,8 @@ def _describe(name: str) -> tuple[int, int]:
         traits |= Trait.MIXES_DEVICES
     if op in CUSTOM_OPERATORS:
         traits |= Trait.CUSTOM | Trait.MIXES_DEVICES
+    elif backing.lacks_kernel(name):
+        traits |= Trait.CUSTOM
     if name in _composite:
         traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
     if op is torch.ops.aten.native_batch_norm.default:
@@ -172,7 +177,7 @@ def _choose_route(op: OpOverload, device: torch.device, args: Sequence[Any], kwa
         return int(Route.PYTHON)
     plan = plan_call(op, args, kwargs)
     if plan is None:
-        return int(Route.PYTHON if op in CUSTOM_OPERATORS else Route.DEFAULT)
+        return int(Route.PYTHON if op in CUSTOM_OPERATORS or backing.lacks_kernel(op.name()) else Route.DEFAULT)
     native().offer(load_program(plan.tape, device, returns=(op, plan.returns)))
     return int(Route.TAPE)
 
@@ -183,6 +188,8 @@ def _run(name: str, *values: Any) -> tuple[Any, ...]:
     if op is _CAST:
         return (op(*args, **kwargs | {"dtype": checks.cast_double()}),)
     if not tiled.any_tiled(args, kwargs):
+        if op not in CUSTOM_OPERATORS:
+            return plans.as_returns(op, host_detour.run_on_host(op, args, kwargs))
         return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))
     if not torch._C._should_allow_numbers_as_tensors(op._opname):
         args = tuple(_number_as_tensor(*pair) for pair in zip(op._schema.arguments, args, strict=False))

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from foothill.card import lines
 from foothill.device import captured
 from foothill.device.dispatch import plan_call
+from foothill.runtime.backing import backing_of, lacks_kernel
 from foothill.runtime.glue import native
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.program import written_views
@@ -217,8 +218,8 @@ class Recorder:
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, dict[int, tuple[torch.Tensor, torch.Tensor]]]:
         """What the call returns for stand-ins of its tensors; and each stand-in with its tensor, by its id."""
-        # torch's operators will run the CPU's kernels, which decide their strides and side outputs.
-        label = torch.device("cpu") if op.namespace == "aten" else self.device
+        # torch's operators will run the backing's kernels, which decide their strides and side outputs.
+        label = backing_of(self.device) if op.namespace == "aten" and not lacks_kernel(op.name()) else self.device
         originals = {}
 
         def stand_in(value: Any) -> Any:

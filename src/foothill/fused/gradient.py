@@ -64,10 +64,11 @@ def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 
 def _plan(derivative: _Derivative, *tensors: Tensor) -> Callable[..., Any]:
     from foothill.graph.composition import lower_composition  # the compiler loads when it is first needed
+    from foothill.kernel.target import for_device
 
     tape = TapeBuilder()
     views = [tape.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
-    with outside_the_call():
+    with outside_the_call(), for_device(tensors[0].device):
         results = lower_composition(tape, derivative.compute, views, {})
     return derivative.compute if results is NotImplemented else Replay(tape.finish(results), tensors[0].device)
 

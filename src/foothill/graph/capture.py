@@ -15,6 +15,7 @@ from foothill.graph.lower import lower_trace
 from foothill.graph.options import Options
 from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import Symbol, Trace, find, layout_of, record, replace
+from foothill.kernel.target import for_device
 from foothill.runtime.replay import Replay
 from foothill.runtime.tape import TapeBuilder, View
 
@@ -101,7 +102,8 @@ def make_runner(
         for symbol in call.written:
             if symbol.storage < len(tensors):
                 builder.inputs[symbol.storage].slot.is_weight = False
-    views: list[View] = find(lower_trace(builder, trace, builder.inputs, options), View)
+    with for_device(device):
+        views: list[View] = find(lower_trace(builder, trace, builder.inputs, options), View)
     symbols: list[Symbol] = find(trace.result, Symbol)
     tape = builder.finish(views)
     log.write(options.log_folder, trace, tape)

@@ -15,6 +15,7 @@ from foothill.card import checks, chips, faults, rules
 from foothill.graph.options import Options
 from foothill.graph.trace import Trace, layout_of
 from foothill.kernel import cache
+from foothill.runtime.backing import is_gpu
 from foothill.runtime.schemas import operator_named
 
 SMALLEST_SAVED = 50  # nodes; a smaller graph is traced as quickly as it is read
@@ -56,7 +57,7 @@ def _key(module: fx.GraphModule, args: Sequence[Any], options: Options) -> str:
     card = (faults.is_on(rules.DOUBLE_CAST), checks.device.jit_compile())
     switches = (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled, card)
     code = (torch.__version__, cache.source_digest(Path(foothill.__file__).parent), module.code)
-    devices = (chips.current().key, "npu" in _device_types() and torch.accelerator.current_device_index())
+    devices = (chips.current().key, is_gpu(), "npu" in _device_types() and torch.accelerator.current_device_index())
     return repr((code, described, state, switches, devices, options.fuse, sorted(options.unfused)))
 
 

@@ -13,7 +13,7 @@ from foothill.runtime.tape import span
 aten = torch.ops.aten
 ANSWERS_KEPT = 16_384
 
-# On meta tensors these answer as a GPU would, with other strides or side results than the kernels that will run.
+# On meta tensors these may answer with other strides or side results than the kernels that will run.
 _DEPEND_ON_DEVICE = {
     aten.convolution,
     aten.convolution_backward,
@@ -52,13 +52,16 @@ class Number(NamedTuple):
 
 
 @functools.lru_cache(ANSWERS_KEPT)
-def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], default: torch.dtype) -> Any:
+def infer(
+    op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], default: torch.dtype, on_gpu: bool
+) -> Any:
     """The operator's result, with a `Returned` for each tensor. Arguments hold a `Layout` for each tensor."""
-    if layouts := usual_results(op, [_unwrapped(arg) for arg in args], {name: _unwrapped(arg) for name, arg in kwargs}):
+    depends = op.overloadpacket in _DEPEND_ON_DEVICE
+    plain = [_unwrapped(arg) for arg in args], {name: _unwrapped(arg) for name, arg in kwargs}
+    if not (depends and on_gpu) and (layouts := usual_results(op, *plain)):
         results = tuple(Returned(layout, None, False) for layout in layouts)
         return results if len(results) > 1 else results[0]
-    on_host = op.overloadpacket in _DEPEND_ON_DEVICE
-    device = torch.device("cpu" if on_host else "meta")
+    device = torch.device("meta" if not depends else "cuda:0" if on_gpu else "cpu")
     tensors: list[torch.Tensor] = []
 
     def thaw(item: Any) -> Any:
@@ -85,7 +88,7 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], 
         )
         return Returned(layout, source, source is not None and tensors[source] is item)
 
-    with _fake_mode() if on_host else contextlib.nullcontext():
+    with _fake_mode() if depends else contextlib.nullcontext():
         try:
             result = op(*thaw(args), **{name: thaw(value) for name, value in kwargs})
         except Exception as error:  # the real call will raise the real error, if there is one

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from foothill.graph.checking import Checked
 from foothill.graph.results import Layout
 from foothill.graph.shapes import Number, Returned, Untraceable, infer
+from foothill.runtime.backing import on_gpu
 from foothill.runtime.modes import ThreadMode
 from foothill.runtime.replay import resolve_device
 from foothill.runtime.schemas import from_glue, has_kernel, in_order, written_arguments, written_positions
@@ -233,7 +234,7 @@ class _Tracer(ThreadMode):
             return Number(type(item), item) if isinstance(item, bool | float | complex) else item
 
         key = freeze(args), tuple([(name, freeze(value)) for name, value in kwargs.items()])
-        answer = infer(op, *key, torch.get_default_dtype())
+        answer = infer(op, *key, torch.get_default_dtype(), on_gpu(self._device))
         device = _result_device(kwargs.get("device"), symbols)
         results: list[Symbol | None] = []
 

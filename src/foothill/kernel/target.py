@@ -1,13 +1,19 @@
 """Which target compiles kernels."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Protocol
 
+import torch
+
 from foothill.kernel import ir
+from foothill.runtime.backing import is_gpu
 from foothill.runtime.tape import TapeBuilder, View
 
 TARGETS = ("llvm", "triton")
+_for_host = ContextVar("for_host", default=False)
 
 
 class Compiled(Protocol):
@@ -16,10 +22,23 @@ class Compiled(Protocol):
 
 
 def current_target() -> str:
+    """That of npu tapes, unless `for_device` says otherwise."""
     name = os.environ.get("FOOTHILL_TARGET") or "llvm"
     if name not in TARGETS:
         raise ir.KernelError(f"FOOTHILL_TARGET must be {' or '.join(TARGETS)}, not {name!r}")
+    if is_gpu():
+        return "llvm" if _for_host.get() else "triton"
     return name
+
+
+@contextlib.contextmanager
+def for_device(device: torch.device) -> Iterator[None]:
+    """Compiles for a tape on `device`: beside a GPU, tapes on CPU tensors still need the CPU's kernels."""
+    token = _for_host.set(device.type == "cpu")
+    try:
+        yield
+    finally:
+        _for_host.reset(token)
 
 
 def compile_function(function: ir.Function, target: str) -> Compiled:

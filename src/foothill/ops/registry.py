@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch._ops import OpOverload
 
 from foothill.kernel.target import current_target
+from foothill.runtime.backing import is_gpu
 from foothill.runtime.tape import View
 
 # A lowering takes a TapeBuilder and then the operator's arguments, with a View for each tensor. It adds steps and
@@ -27,6 +28,7 @@ COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 TAKES_EPILOGUE: set[OpOverload] = set()
 
 # These kernels are blocked for a CPU's caches. On a GPU, torch reaches cuBLAS, cuDNN and its flash attention instead.
+_OURS = "foothill.ops."
 _LEFT_TO_LIBRARIES = ("foothill.ops.matmul", "foothill.ops.convolution", "foothill.ops.attention")
 
 # Lowerings that give only an operator's first result. A graph takes them where it needs no other.
@@ -57,19 +59,19 @@ def takes_epilogue(*operators: OpOverload) -> Callable[[_Function], _Function]:
 
 
 @functools.cache
-def _import_modules() -> None:
+def load_lowerings() -> dict[OpOverload, Lowering]:
+    """`LOWERINGS`, once every module of this package has added to it. This imports the kernel compiler."""
     package = importlib.import_module(__package__)
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-
-
-def load_lowerings() -> dict[OpOverload, Lowering]:
-    """`LOWERINGS`, once every module of this package has added to it. This imports the kernel compiler."""
-    _import_modules()
-    if current_target() == "triton":
-        for operator in [
-            op for op, lowering in LOWERINGS.items() if lowering.__module__.startswith(_LEFT_TO_LIBRARIES)
-        ]:
+    for operator, lowering in list(LOWERINGS.items()):
+        if _is_left_to_torch(operator, lowering):
             del LOWERINGS[operator]
             TAKES_EPILOGUE.discard(operator)
     return LOWERINGS
+
+
+def _is_left_to_torch(operator: OpOverload, lowering: Lowering) -> bool:
+    if is_gpu():  # cuBLAS refuses many shapes of an int8 product
+        return operator.namespace == "aten" and operator._opname != "_int_mm" and lowering.__module__.startswith(_OURS)
+    return current_target() == "triton" and lowering.__module__.startswith(_LEFT_TO_LIBRARIES)

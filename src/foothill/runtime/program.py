@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from foothill.runtime import interception
 from foothill.runtime.arena import Lifetime, plan_arena
+from foothill.runtime.backing import backing_of, lacks_kernel, on_gpu
 from foothill.runtime.glue import native
-from foothill.runtime.schemas import has_kernel, in_order, leaves, written_arguments
+from foothill.runtime.plans import outside_the_call
+from foothill.runtime.schemas import draws, has_kernel, in_order, leaves, written_arguments
 from foothill.runtime.tape import AtenCall, Derive, KernelCall, Scope, Slot, SlotKind, Step, Tape, TapeBuilder, View
 
 CPU = torch.device("cpu")
@@ -66,13 +69,21 @@ def _is_plain(tensor: torch.Tensor | None) -> bool:
     return torch._C._has_storage(tensor) and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
-def _label(op: OpOverload, device: torch.device) -> torch.device:
+def _label(op: OpOverload, values: Sequence[Any], device: torch.device) -> torch.device:
     """The label under which an operator sees the tape's memory. Random operators need the device's generator."""
-    if device == CPU or torch.Tag.nondeterministic_seeded in op.tags:
+    if device == CPU or draws(op, values) or lacks_kernel(op.name()):
         return device
+    backing = backing_of(device)
     if op.namespace in ("aten", "prims"):
-        return CPU
-    return CPU if has_kernel(op.name(), "CPU") and not has_kernel(op.name(), "PrivateUse1") else device
+        return backing
+    is_backings = has_kernel(op.name(), backing.type.upper()) and not has_kernel(op.name(), "PrivateUse1")
+    return backing if is_backings else device
+
+
+def stays_on_host(tape: Tape, constant: torch.Tensor) -> bool:
+    """Whether a GPU's tape must use this constant of the host's itself at each replay, rather than one copy of it."""
+    exposed = (*tape.outputs, *written_views(tape.steps))
+    return constant.is_pinned() or any(view.slot.tensor is constant for view in exposed)
 
 
 class _Encoder:
@@ -113,7 +124,7 @@ class _Encoder:
         for slot in self.numbers:
             begin, end = self.spans.get(slot, (0, 0))
             if slot.kind in (SlotKind.INPUT, SlotKind.CONSTANT):
-                slots.append((_GIVEN, begin, end, slot in self.written, self.device, slot.tensor))
+                slots.append((_GIVEN, begin, end, slot in self.written, self.device, self._constant(slot.tensor)))
                 continue
             if begin < 0 or end > slot.nbytes:
                 raise ValueError(f"a tape touches bytes {begin} to {end} of a slot of {slot.nbytes}")
@@ -122,6 +133,12 @@ class _Encoder:
             slots.append((kind, begin, begin + slot.nbytes, False, kept.get(slot, self.device), None))
         schema = returns[0].name() if returns else None
         return self.device, arena_bytes, tuple(slots), inputs, tuple(map(tuple, steps)), outputs, schema, self.entries
+
+    def _constant(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is None or not (on_gpu(self.device) and tensor.is_cpu) or stays_on_host(self.tape, tensor):
+            return tensor
+        with interception.internal(), outside_the_call():
+            return native().with_storage(tensor, native().bytes_of(tensor).to(self.device))
 
     def _use(self, slot: Slot) -> int:
         if slot not in self.numbers:
@@ -183,6 +200,8 @@ class _Encoder:
         if step.chunk < 1 or step.scratch_bytes < 0 or not step.entry:
             raise ValueError(f"{step.name} needs an entry point, a chunk of at least one task and a scratch size")
         self.entries.append(step.entry)
+        if on_gpu(self.device):
+            raise ValueError(f"{step.name} was compiled for the CPU, but the tape's memory is a GPU's")
         words, positions, slots = [], [], []
         for position, argument in enumerate(step.args):
             if isinstance(argument, View):
@@ -197,7 +216,8 @@ class _Encoder:
         return step.entry, tuple(words), tuple(positions), tuple(slots), step.tasks, step.chunk, step.scratch_bytes
 
     def _aten(self, step: AtenCall) -> tuple:
-        label = self.device if step.on_device else _label(step.op, self.device)
+        given = in_order(step.op, step.args, step.kwargs)
+        label = self.device if step.on_device else _label(step.op, given, self.device)
 
         def prepare(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -206,9 +226,7 @@ class _Encoder:
 
         values = [
             label if argument.name == "device" else prepare(value)
-            for argument, value in zip(
-                step.op._schema.arguments, in_order(step.op, step.args, step.kwargs), strict=True
-            )
+            for argument, value in zip(step.op._schema.arguments, given, strict=True)
         ]
         arguments = self._values(values, (label for _ in leaves(values)))
         self.filled.update(view.slot for view in step.results if view and view.slot.kind is SlotKind.RESULT)

@@ -1,4 +1,4 @@
-"""Running tapes. Both callables here are native, and run no Python once they know the call."""
+"""Running tapes. On the CPU both callables here are native, and run no Python once they know the call."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from foothill.runtime import interception
+from foothill.runtime.backing import on_gpu
 from foothill.runtime.glue import HOOKS, native, never_compiled
+from foothill.runtime.issuer import Issuer, is_worth_issuing
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.program import load_program, written_views
 from foothill.runtime.storage import is_tiled
@@ -45,7 +47,10 @@ class Replay(functools.partial):
         places = [resolve_device(each) for each in output_devices] if output_devices else None
         program = load_program(tape, device, places)
         divert = functools.partial(_divert, tape, {"device": device, "outputs": places}, program, overlapping, raw)
-        replay = super().__new__(cls, native().bind_replay((program, divert)))
+        run = native().bind_replay((program, divert))
+        if on_gpu(device) and is_worth_issuing(tape):
+            run = Issuer(tape, device, places, run, divert)
+        replay = super().__new__(cls, run)
         replay.tape, replay.device = tape, device
         return replay
 

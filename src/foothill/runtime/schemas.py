@@ -92,6 +92,12 @@ def written_arguments(op: OpOverload, values: Sequence[Any]) -> list[Any]:
     return [item for position in written_positions(op) for item in leaves(values[position]) if item is not None]
 
 
+def draws(op: OpOverload, values: Sequence[Any]) -> bool:
+    """Whether a call takes random numbers, given its arguments `in_order`. Attention does only for its dropout."""
+    named = {argument.name: value for argument, value in zip(op._schema.arguments, values, strict=True)}
+    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """The items of nested lists and tuples, in order."""
     if isinstance(value, list | tuple):

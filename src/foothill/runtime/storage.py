@@ -2,12 +2,13 @@
 
 import torch
 
+from foothill.runtime.backing import backing_of
 from foothill.runtime.glue import native
 
 
-def host_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor over the same bytes, which keeps them alive. After writing through it, call `mark_written`."""
-    return native().alias(tensor, torch.device("cpu"))
+def backing_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The backing's tensor over the same bytes, which keeps them alive. After writing to it, call `mark_written`."""
+    return native().alias(tensor, backing_of(tensor.device))
 
 
 def is_tiled(tensor: torch.Tensor) -> bool:

@@ -151,6 +151,7 @@ class Scope:
 
     name: str
     steps: tuple[Step, ...]
+    scratch_bytes: int = 0  # for each program, if the steps launch a Triton kernel
 
 
 Step = KernelCall | AtenCall | Derive | Scope

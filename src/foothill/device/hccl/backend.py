@@ -22,7 +22,8 @@ from foothill.device.hccl import network, operators, work
 from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Step
 from foothill.runtime import interception
-from foothill.runtime.storage import host_alias, is_tiled, mark_written
+from foothill.runtime.backing import on_gpu
+from foothill.runtime.storage import backing_alias, is_tiled, mark_written
 
 # torch keeps only the C++ half of a backend. Those that it made are here by their group's name, and the rest by id.
 _alive: dict[str | int, ProcessGroupHCCL] = {}
@@ -139,14 +140,16 @@ def _finish(steps: Sequence[Step], runs: Sequence[Callable[[], None]], staged: S
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not (is_tiled(tensor) or tensor.is_conj() or tensor.is_neg())
+    """Whether gloo can use its memory as it is."""
+    unusable = on_gpu(tensor.device) or is_tiled(tensor) or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_contiguous() and not unusable
 
 
 def _flat_alias(tensor: Tensor) -> Tensor:
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
     if end > tensor.untyped_storage().nbytes() and tensor.numel():
         raise RuntimeError(f"hccl: the storage of a tensor of shape {list(tensor.shape)} was freed or resized")
-    alias = host_alias(tensor)
+    alias = backing_alias(tensor)
     return alias if alias.ndim == 1 else alias.view(-1)
 
 

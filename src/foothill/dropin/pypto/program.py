@@ -20,10 +20,10 @@ from pypto.language.probes import Probe
 from foothill.kernel import ir, partition
 from foothill.kernel.printer import show
 from foothill.kernel.rewrite import filtered
-from foothill.kernel.target import compile_function, current_target
+from foothill.kernel.target import compile_function, current_target, for_device
 from foothill.kernel.verify import verify
 from foothill.runtime.replay import Replay, Selector
-from foothill.runtime.tape import AtenCall, KernelCall, Tape, TapeBuilder
+from foothill.runtime.tape import AtenCall, KernelCall, Scope, Tape, TapeBuilder
 
 PROGRAMS_KEPT = 512
 MOST_SCRATCH_BYTES = 1 << 30  # each thread takes this much, and keeps it
@@ -94,7 +94,7 @@ class Program:
                 if isinstance(buffer, ir.Temporary) and buffer not in words:
                     words[buffer] = tape.empty(buffer.dtype, [buffer.size])
             add_to(tape, words)
-        scratch = max((step.scratch_bytes for step in tape.steps if isinstance(step, KernelCall)), default=0)
+        scratch = max((step.scratch_bytes for step in tape.steps if isinstance(step, KernelCall | Scope)), default=0)
         if scratch > MOST_SCRATCH_BYTES:
             raise PyptoError(
                 f"one iteration of {self.traced.name} holds {scratch >> 20} MiB of tiles: use smaller ones"
@@ -106,7 +106,8 @@ class Program:
 
     def runner(self, *arguments: Argument) -> Replay:
         """A native function of the tensors among `arguments`, which returns a tuple of the results."""
-        tape, device = self.tape(arguments), self.device(arguments)
+        with for_device(device := self.device(arguments)):
+            tape = self.tape(arguments)
         is_written = [item.node in self.written for item in self.arguments if isinstance(item.node, ir.Buffer)]
 
         def on_copies(*tensors: torch.Tensor) -> Any:
@@ -154,10 +155,10 @@ def _is_plainly_apart(tensor: torch.Tensor) -> bool:
 
 
 def _compiled(kernel: ir.Function) -> Callable[[TapeBuilder, Words], None]:
-    compiled = compile_function(kernel, current_target())
+    compiled = functools.cache(functools.partial(compile_function, kernel))
 
     def add_to(tape: TapeBuilder, words: Words) -> None:
-        compiled.launch(tape, [words[parameter] for parameter in kernel.parameters])
+        compiled(current_target()).launch(tape, [words[parameter] for parameter in kernel.parameters])
 
     return add_to
 

@@ -10,12 +10,12 @@ _EXPRESSIONS = {
     **{"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "where": "tl.where({0}, {1}, {2})"},
     **{"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"},
     **{"eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}"},
-    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "ceil", "exp", "exp2", "log", "erf", "sin", "cos")},
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "ceil", "exp2", "log", "erf", "sin", "cos")},
     **{op: f"tl.{op}({{0}}, {{1}}, tl.PropagateNan.ALL)" for op in ("maximum", "minimum")},
     "fma": "tl.fma({0}, {1}, {2})",
     "trunc": "tl.where({0} < 0, tl.ceil({0}), tl.floor({0}))",
     "scale": "{0} * tl.exp2(tl.floor({1} * 0.5)) * tl.exp2({1} - tl.floor({1} * 0.5))",
-    "pow": "libdevice.pow({0}, {1})",
+    "exp": "libdevice.exp({0})",  # Triton's own loses bits as its argument grows
 }
 _BY_TYPE = {  # Triton's plain float32 division and root are approximate
     torch.float32: {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"},
@@ -35,6 +35,9 @@ def compute(source: Source, op: str, dtype: torch.dtype, *operands: Term) -> Ter
     if x.dtype == torch.bool and op in ("add", "mul", "maximum", "minimum", "lt", "le"):
         numbers = [source.cast(operand, torch.int32) for operand in operands]
         return source.cast(compute(source, op, torch.int32, *numbers), dtype)
+    if op == "pow":  # libdevice does not broadcast
+        base, power = (source.let(f"tl.broadcast({x}, {operands[1]})[{side}]", dtype) for side in (0, 1))
+        return source.let(f"libdevice.pow({base}, {power})", dtype)
     if expression := _BY_TYPE.get(x.dtype, {}).get(op) or _EXPRESSIONS.get(op):
         result = source.let(expression.format(*operands), dtype)
         return source.let(f"{result}.to({type_name(dtype)})", dtype) if dtype.itemsize < 4 else result

@@ -20,12 +20,13 @@ from foothill.kernel.rewrite import remove_unused
 from foothill.kernel.triton.blocks import block_shapes
 from foothill.kernel.triton.emit import emit_source
 from foothill.kernel.triton.source import float64_bits, stored_type
+from foothill.runtime.glue import never_compiled
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View
 
 MOST_PROGRAMS = 2048  # several for each multiprocessor of the largest GPU; each takes further tasks in turn
 SCRATCH_BYTES = 256 << 20  # for all programs together, unless one alone needs more
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 class Generated(NamedTuple):
@@ -74,7 +75,7 @@ class TritonKernel:
         call = AtenCall(
             torch.ops.foothill.launch_triton.default, (self._digests[key], programs, read, written, integers), {}, ()
         )
-        tape.steps.append(Scope(function.name, (call,)))
+        tape.steps.append(Scope(function.name, (call,), scratch))
 
 
 def _as_pointer(tape: TapeBuilder, view: View) -> View:
@@ -90,6 +91,20 @@ def _register(generated: Generated) -> str:
     return digest
 
 
+class _InterpretedLibdevice:
+    """Triton's interpreter lacks NVIDIA's mathematical functions, so there they are NumPy's."""
+
+    def __getattr__(self, name: str) -> Any:
+        from triton.language import tensor
+        from triton.runtime.interpreter import TensorHandle
+
+        def compute(*operands: Any) -> Any:
+            values = getattr(np, {"pow": "power"}.get(name, name))(*(operand.handle.data for operand in operands))
+            return tensor(TensorHandle(values, operands[0].dtype), operands[0].type)
+
+        return compute
+
+
 @functools.cache
 def jit_function(source: str) -> Any:
     """Triton reads a kernel's text back through `inspect`, so the text is put where that looks."""
@@ -100,20 +115,28 @@ def jit_function(source: str) -> Any:
         exec(compile(source, name, "exec"), namespace)
     except ModuleNotFoundError as error:
         raise ir.KernelError("the Triton target needs Triton: pip install 'foothill[triton]'") from error
+    if sys.modules["triton"].knobs.runtime.interpret:
+        namespace["libdevice"] = _InterpretedLibdevice()
     return namespace["kernel"]
 
 
+@never_compiled
 def _launch(
     digest: str, programs: int, read: list[torch.Tensor], written: list[torch.Tensor], integers: list[int]
 ) -> None:
     generated = GENERATED[digest]
-    function = jit_function(generated.source)
-    if written and written[0].is_cpu and not sys.modules["triton"].knobs.runtime.interpret:
-        raise ir.KernelError("Triton's kernels run on the CPU only in its interpreter: set TRITON_INTERPRET=1")
     supplies = {(False, False): iter(integers), (True, False): iter(read), (True, True): iter(written)}
     kinds = zip(generated.parameters, generated.written, strict=True)
+    _start(generated, programs, [next(supplies[dtype is not None, writes]) for dtype, writes in kinds])
+
+
+def _start(generated: Generated, programs: int, arguments: list[Any]) -> None:
+    function = jit_function(generated.source)
+    on_host = any(isinstance(argument, torch.Tensor) and argument.is_cpu for argument in arguments)
+    if on_host and not sys.modules["triton"].knobs.runtime.interpret:
+        raise ir.KernelError("Triton's kernels run on the CPU only in its interpreter: set TRITON_INTERPRET=1")
     with np.errstate(all="ignore"):  # the interpreter also computes the lanes that are masked off
-        function[(programs,)](*(next(supplies[dtype is not None, writes]) for dtype, writes in kinds), **OPTIONS)
+        function[(programs,)](*arguments, **OPTIONS)
 
 
 _library.impl("launch_triton", _launch, "CPU")

@@ -1,4 +1,4 @@
-// The caching allocator, and the record that it keeps in front of each block.
+// The caching allocator, and the record that it keeps of each block.
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -9,35 +9,22 @@
 #include <bit>
 #include <map>
 
-#include "python.h"
+#include "backing.h"
 
 namespace foothill {
 
-constexpr int kMaxDevices = 16;
-constexpr int kHostPool = kMaxDevices, kPinnedPool = kMaxDevices + 1, kNoPool = -1;
 constexpr size_t kHeaderBytes = 256;
 
 thread_local c10::DeviceIndex current_device = 0;
-thread_local int serving_pool = kNoPool;  // the pool that serves this thread's CPU allocations
 thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 c10::DeviceIndex device_count = 0;
 std::atomic<int64_t> now = 1;  // the epoch of device/streams.py, which each allocation, event and wait advances
-
-template <class T>
-struct Scoped {
-  T& variable;
-  T previous;
-  Scoped(T& variable, T value) : variable(variable), previous(std::exchange(variable, value)) {}
-  ~Scoped() { variable = previous; }
-};
 
 c10::DeviceIndex resolve_index(c10::DeviceIndex index) {
   TORCH_CHECK(index < device_count, "invalid device ordinal: npu:", int(index), " does not exist, as there are ",
               int(device_count), " npu devices (set FOOTHILL_DEVICES for more)");
   return index < 0 ? current_device : index;
 }
-
-int pool_of(Device device) { return device.is_cpu() ? kHostPool : device.index(); }
 
 struct Block {
   int pool;
@@ -66,7 +53,12 @@ struct Block {
   }
   void mark_written();
 };
-static_assert(sizeof(Block) <= kHeaderBytes);
+static_assert(sizeof(Block) <= kHeaderBytes);  // it lies in front of the host's memory
+
+// A GPU's memory comes from torch's allocator, which does the caching.
+struct GpuBlock : Block {
+  c10::DataPtr memory;
+};
 
 void retire_history(Block& block);
 
@@ -99,7 +91,14 @@ void count(c10::CachingAllocator::StatArray& stats, const Block& block, int64_t 
   }
 }
 
-void count_use(Block& block, int64_t sign) {
+void count_segment(Block& block, int64_t sign) {
+  auto& stats = heap.pools[block.pool].stats;
+  count(stats.segment, block, sign);
+  count(stats.reserved_bytes, block, sign * block.size);
+  ++(sign > 0 ? stats.num_device_alloc : stats.num_device_free);
+}
+
+void count_use(Block& block, void* data, int64_t sign) {
   auto& stats = heap.pools[block.pool].stats;
   int64_t bytes = sign * Block::counted(block.requested);
   count(stats.allocation, block, sign);
@@ -108,8 +107,8 @@ void count_use(Block& block, int64_t sign) {
   count(stats.active_bytes, block, bytes);
   count(stats.requested_bytes, block, sign * block.requested);
   Device device = block.pool < kMaxDevices ? Device(kNpu, block.pool) : Device(at::kCPU);
-  c10::reportMemoryUsageToProfiler(block.data(), bytes, stats.allocated_bytes[0].current,
-                                   stats.reserved_bytes[0].current, device);
+  c10::reportMemoryUsageToProfiler(data, bytes, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current,
+                                   device);
 }
 
 // Hands the longest-idle blocks back to the system. The caller holds the lock.
@@ -123,9 +122,7 @@ void trim(Pool& pool, size_t bytes_to_keep) {
     for (auto entry = oldest->begin(); entry != first; ++entry) {
       Block* block = *entry;
       pool.idle_bytes -= block->size;
-      count(pool.stats.segment, *block, -1);
-      count(pool.stats.reserved_bytes, *block, -int64_t(block->size));
-      ++pool.stats.num_device_free;
+      count_segment(*block, -1);
       heap.blocks.erase(block->data());
       block->~Block();
       std::free(block);
@@ -152,9 +149,7 @@ Block* new_block(int pool_index, size_t size) {
 #endif
   auto* block = new (memory) Block{pool_index, size};
   heap.blocks[block->data()] = block;
-  count(pool.stats.segment, *block, 1);
-  count(pool.stats.reserved_bytes, *block, size);
-  ++pool.stats.num_device_alloc;
+  count_segment(*block, 1);
   return block;
 }
 
@@ -164,7 +159,7 @@ void free_block(void* data) {
   block->mark_written();
   std::lock_guard lock(heap.mutex);
   Pool& pool = heap.pools[block->pool];
-  count_use(*block, -1);
+  count_use(*block, data, -1);
   if (block->history) retire_history(*block);
   block->requested = 0;
   block->freed_at = ++heap.clock;
@@ -172,15 +167,66 @@ void free_block(void* data) {
   pool.idle_bytes += block->size;
 }
 
+[[noreturn]] void out_of_memory(int pool_index, size_t counted) {
+  using c10::CachingAllocator::format_size;
+  Pool& pool = heap.pools[pool_index];
+  size_t in_use = pool.stats.allocated_bytes[0].current;
+  ++pool.stats.num_ooms;
+  bool device = pool_index < kMaxDevices;
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str(device ? "NPU" : "Host", " out of memory. Tried to allocate ", format_size(counted), " (",
+               device ? c10::str("NPU ", pool_index, "; ") : "", format_size(in_use), " already allocated; ",
+               in_use + counted > pool.limit ? format_size(pool.limit) + " allowed" : "the system has no more", ")."));
+}
+
+// The caller holds the lock.
+void begin_use(Block* block, void* data, size_t bytes) {
+  block->requested = bytes;
+  block->format = -1;
+  block->tiled = false;
+  block->item_bytes = 0;
+  block->home = block->pool < kMaxDevices ? current_streams[block->pool] : 0;
+  block->born = now++;
+  count_use(*block, data, 1);
+}
+
+void free_gpu_block(void* context) {
+  std::unique_ptr<GpuBlock> block(static_cast<GpuBlock*>(context));  // freed after the lock is released
+  std::lock_guard lock(heap.mutex);
+  count_use(*block, block->memory.get(), -1), count_segment(*block, -1);
+  if (block->history) retire_history(*block);
+  heap.blocks.erase(block->memory.get());
+}
+
+// Takes `memory`, which a kernel allocated inside a `Backing`, as the memory of the npu `device`.
+c10::DataPtr take_memory(c10::DataPtr& memory, size_t bytes, Device device) {
+  if (!on_gpu(device)) return memory.unsafe_set_device(device), std::move(memory);
+  if (!bytes) return {nullptr, nullptr, free_block, device};
+  std::lock_guard lock(heap.mutex);
+  Pool& pool = heap.pools[device.index()];
+  size_t counted = Block::counted(bytes);
+  if (pool.stats.allocated_bytes[0].current + counted > pool.limit) out_of_memory(device.index(), counted);
+  void* data = memory.get();
+  auto* block = new GpuBlock{{device.index(), counted}, std::move(memory)};
+  heap.blocks[data] = block;
+  count_segment(*block, 1), begin_use(block, data, bytes);
+  return {data, block, free_gpu_block, device};
+}
+
 c10::DataPtr allocate_block(int pool_index, size_t bytes, Device label) {
   if (!bytes) return {nullptr, nullptr, free_block, label};
+  if (on_gpu(label)) {
+    Backing backing(label);
+    c10::DataPtr memory = c10::GetAllocator(backing_type)->allocate(bytes);
+    return take_memory(memory, bytes, label);
+  }
   size_t counted = Block::counted(std::min(bytes, SIZE_MAX / 4));
   size_t step = std::max<size_t>(512, std::bit_floor(counted) / 8), size = (counted + step - 1) / step * step;
   std::lock_guard lock(heap.mutex);
   Pool& pool = heap.pools[pool_index];
-  size_t in_use = pool.stats.allocated_bytes[0].current;
   Block* block = nullptr;
-  if (in_use + counted <= pool.limit) {
+  if (pool.stats.allocated_bytes[0].current + counted <= pool.limit) {
     for (auto fit = pool.idle.lower_bound(size); !block && fit != pool.idle.end() && fit->first <= size * 3 / 2;
          ++fit) {
       if (fit->second.empty()) continue;
@@ -190,22 +236,8 @@ c10::DataPtr allocate_block(int pool_index, size_t bytes, Device label) {
     }
     if (!block) block = new_block(pool_index, size);
   }
-  if (!block) {
-    using c10::CachingAllocator::format_size;
-    ++pool.stats.num_ooms;
-    bool device = pool_index < kMaxDevices;
-    TORCH_CHECK_WITH(
-        OutOfMemoryError, false, device ? "NPU" : "Host", " out of memory. Tried to allocate ", format_size(counted),
-        " (", device ? c10::str("NPU ", pool_index, "; ") : "", format_size(in_use), " already allocated; ",
-        in_use + counted > pool.limit ? format_size(pool.limit) + " allowed" : "the system has no more", ").");
-  }
-  block->requested = bytes;
-  block->format = -1;
-  block->tiled = false;
-  block->item_bytes = 0;
-  block->home = pool_index < kMaxDevices ? current_streams[pool_index] : 0;
-  block->born = now++;
-  count_use(*block, 1);
+  if (!block) out_of_memory(pool_index, counted);
+  begin_use(block, block->data(), bytes);
   return {block->data(), block->data(), free_block, label};
 }
 
@@ -214,13 +246,14 @@ Block* find_block(const void* data) {
   std::lock_guard lock(heap.mutex);
   auto after = heap.blocks.upper_bound(data);
   if (after == heap.blocks.begin()) return nullptr;
-  Block* block = std::prev(after)->second;
-  return data < block->data() + block->size ? block : nullptr;
+  auto [start, block] = *std::prev(after);
+  return data < static_cast<const char*>(start) + block->size ? block : nullptr;
 }
 
 Block* block_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.data_ptr();
   if (pointer.get_deleter() == free_block) return pointer.get() ? Block::at(pointer.get()) : nullptr;
+  if (pointer.get_deleter() == free_gpu_block) return static_cast<GpuBlock*>(pointer.get_context());
   // pickle reads a storage through another that borrows its memory, and must not take tiles for plain bytes.
   Block* lender = pointer.device().type() == kNpu ? find_block(pointer.get()) : nullptr;
   return lender && lender->tiled ? lender : nullptr;
@@ -253,12 +286,16 @@ void visit_stats(int pool, Visit visit) {
   }
 }
 
-struct NpuAllocator : HostBytes<c10::DeviceAllocator> {
+struct NpuAllocator : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override { return allocate_block(current_device, bytes, {kNpu, current_device}); }
-  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+  c10::DeleterFnPtr raw_deleter() const override { return backing_type == at::kCPU ? free_block : nullptr; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    copy_bytes(to, {kNpu, current_device}, from, {kNpu, current_device}, bytes);
+  }
   bool initialized() override { return true; }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}  // streams run in order
   void emptyCache(c10::MempoolId_t) override {
+    if (backing_type != at::kCPU) c10::getDeviceAllocator(backing_type)->emptyCache();
     std::lock_guard lock(heap.mutex);
     for (Pool& pool : heap.pools) trim(pool, 0);
   }
@@ -308,7 +345,8 @@ struct CpuAllocator : HostBytes<c10::Allocator> {
 }& cpu_allocator = *new CpuAllocator;
 
 c10::Allocator* allocator_of(Device device) {
-  return device.is_cpu() ? static_cast<c10::Allocator*>(&cpu_allocator) : &npu_allocator;
+  if (device.is_cpu()) return &cpu_allocator;
+  return device.type() == kNpu ? &npu_allocator : c10::GetAllocator(device.type());
 }
 
 c10::Storage new_storage(size_t bytes, Device device) {

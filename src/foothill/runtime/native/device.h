@@ -13,7 +13,7 @@
 namespace foothill {
 
 std::atomic<bool> observing_streams = false;
-std::atomic<bool> tracking = false;  // whether Python must see the host wait for a default stream
+std::atomic<bool> tracking = false;                       // whether Python must see the host wait for a default stream
 std::array<std::atomic<int64_t>, kMaxDevices> settled{};  // the last epoch at which the host waited, unseen by Python
 
 void record_stream(Block* block, int64_t device, int64_t stream);
@@ -26,6 +26,7 @@ struct Event {
 // Streams run in order on the calling thread, so all that is left to do is to tell the observer.
 IValue tell_observer(const char* action, int64_t device, int64_t stream, IValue token = {}) {
   std::string_view name = action;
+  if (name.starts_with("synchronize")) wait_for_gpu({kNpu, resolve_index(device)});
   bool waits = name.starts_with("synchronize") || name.starts_with("query");
   if (observing_streams || (tracking && waits)) return call_hook("stream", {action, device, stream, std::move(token)});
   if (waits) std::ranges::fill(settled, now++);
@@ -62,7 +63,8 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::Stream getNewStream(Device device, int priority) const override {
     return stream(device, call_hook("new_stream", {int64_t(resolve_index(device.index())), priority}).toInt());
   }
-  void record(void** handle, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void** handle, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag flag) const override {
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) wait_for_gpu(on.device());  // the event is timed
     if (!*handle) *handle = new Event;
     *static_cast<Event*>(*handle) = {c10::getTime(), tell_observer("record", on.device_index(), on.id())};
   }
@@ -128,10 +130,14 @@ struct Generator : c10::GeneratorImpl {
     copy->state = state;
     return copy;
   }
-  // The CPU generator for one operator. It takes 32 bits of seed, which the odd factor repeats every 2^32 calls.
-  at::Generator draw() {
+  // The backing's generator for one operator. The CPU's takes 32 bits of seed, which repeat every 2^32 calls.
+  at::Generator draw(Device backing) {
     std::lock_guard lock(mutex_);
-    return at::detail::createCPUGenerator(state[0] + std::exchange(state[1], state[1] + 4) / 4 * 0x9E3779B1);
+    uint64_t seed = state[0] + std::exchange(state[1], state[1] + 4) / 4 * 0x9E3779B1;
+    if (backing.is_cpu()) return at::detail::createCPUGenerator(seed);
+    at::Generator generator = at::globalContext().defaultGenerator(backing).clone();
+    generator.set_current_seed(seed);
+    return generator;
   }
 };
 
@@ -160,7 +166,9 @@ struct Hooks : at::PrivateUse1HooksInterface {
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   bool isPinnedPtr(const void* data) const override {
     Block* block = find_block(data);
-    return block && block->pool == kPinnedPool;
+    if (block || backing_type == at::kCPU) return block && block->pool == kPinnedPool;
+    // Beside a GPU, torch's `pin_memory=True` asks CUDA for the memory, whichever device is the accelerator.
+    return at::globalContext().isPinnedPtr(data, backing_type);
   }
   Device getDeviceFromPtr(void* data) const override {
     Block* block = find_block(data);
@@ -171,7 +179,8 @@ struct Hooks : at::PrivateUse1HooksInterface {
     TORCH_CHECK(storage.resizable() || is_tiled(storage), "Trying to resize storage that is not resizable");
     TORCH_CHECK(!bytes || !is_tiled(storage), "cannot resize a storage in a private format: cast it to a base format");
     c10::DataPtr data = allocate_block(storage.device().index(), bytes, storage.device());
-    if (data && storage.data()) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
+    if (storage.data())
+      copy_bytes(data.get(), data.device(), storage.data(), data.device(), std::min(bytes, storage.nbytes()));
     storage.set_data_ptr_noswap(std::move(data));
     storage.set_nbytes(bytes);
     storage.unsafeGetStorageImpl()->set_allocator(&npu_allocator);

@@ -1,7 +1,6 @@
 // The one kernel behind every npu operator, and the plan cache. runtime/plans.py answers the hooks.
 #pragma once
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/DefaultDtype.h>
 
@@ -275,25 +274,46 @@ class Call {
   }
 
   void by_default() {
-    constexpr DispatchKeySet cpu(DispatchKey::CPU);
     if (traits_ & kComposite) return decompose();
-    if (traits_ & kDirect) return handle_.redispatchBoxed(cpu, &stack_);
+    if (traits_ & kDirect) {
+      if (on_gpu(device_)) grow_storage();
+      return handle_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack_);
+    }
     Relabelling relabelling(device_, traits_ >> kCountedBits);
     for (size_t index : c10::irange(schema_.size())) {
       IValue& value = stack_[first_ + index];
       if (value.isGenerator() || (value.isNone() && schema_[index].name() == "generator")) value = draw(value);
       TORCH_CHECK(!value.isBool() || !value.toBool() || schema_[index].name() != "pin_memory",
                   "Only dense CPU tensors can be pinned");
-      relabelling.to_host(value, writes(index));
+      // Work ends in the order of the calls, whatever the program's streams are, so a GPU's copy must not run on.
+      if (on_gpu(device_) && schema_[index].name() == "non_blocking") value = false;
+      relabelling.to_backing(value, writes(index));
     }
     {
       Backing backing(device_);
       std::optional<at::RecordFunction> event;
       if (!op_.name.starts_with("aten::empty")) begin_work(event, op_.name, true);
-      handle_.redispatchBoxed(cpu, &stack_);
+      handle_.redispatchBoxed(keys_of(backing_of(device_)), &stack_);
     }
     relabelling.write_back();
     for (size_t index : c10::irange(first_, stack_.size())) relabelling.to_npu(stack_[index]);
+  }
+
+  // The CPU's kernels of these two would grow a storage with memcpy.
+  void grow_storage() const {
+    bool sets = op_.name == "aten::set_.source_Storage_storage_offset";
+    if (!sets && op_.name != "aten::resize_") return;
+    auto given = arguments();
+    const Tensor& self = given[0].toTensor();
+    c10::Storage storage = sets ? given[1].toStorage() : self.storage();
+    c10::DimVector sizes = given[sets ? 3 : 1].toDimVector(), strides = sets ? given[4].toDimVector() : sizes;
+    int64_t offset = sets ? given[2].toInt() : self.storage_offset();
+    if (storage.device_type() != kNpu || offset < 0 || std::ranges::any_of(sizes, [](int64_t n) { return n < 1; }))
+      return;
+    size_t bytes = sets && !strides.empty()
+                       ? at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset)
+                       : at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset);
+    if (bytes > storage.nbytes()) hooks.resizePrivateUse1Bytes(storage, bytes);
   }
 
   // The card points its operator at a contiguous part of a storage, with no copy, and so does relabelling.
@@ -311,7 +331,7 @@ class Call {
     if (!generator.defined()) generator = hooks.generators[device_.index()];
     TORCH_CHECK(generator.device().type() == kNpu, "Expected a 'npu' device type for generator but found '",
                 generator.device().type(), "'");
-    return generator.get<Generator>()->draw();
+    return generator.get<Generator>()->draw(backing_of(device_));
   }
 
   Operator& op_;

@@ -134,7 +134,7 @@ void register_device() {
                                                               c10::KernelFunction::makeFallthrough(), "foothill"));
 }
 
-// Whether an operator that torch builds from others can run whole under CPU labels: it computes a tensor, and
+// Whether an operator that torch builds from others can run whole under the backing's labels: it computes a tensor, and
 // neither picks a device, draws random numbers nor returns a view.
 bool computes_values(const c10::OperatorHandle& op) {
   auto is_view = [](const c10::Argument& item) { return item.alias_info() && !item.alias_info()->isWrite(); };
@@ -198,6 +198,10 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "device_count", [](Arguments) { return int64_t(device_count); });
   define(scope, "set_device_count",
          [](Arguments a) { device_count = std::clamp<int64_t>(a[0].integer(), 0, kMaxDevices); });
+  define(scope, "set_backing", [](Arguments a) {
+    backing_type = a[1].device().type(), gpu_indices.at(a[0].integer()) = a[1].device().index();
+  });
+  define(scope, "backing_of", [](Arguments a) { return backing_of(a[0].device()); });
   define(scope, "current_device", [](Arguments) { return int64_t(current_device); });
   define(scope, "set_device", [](Arguments a) { current_device = resolve_index(a[0].device().index()); });
   define(scope, "current_stream", [](Arguments a) { return current_streams[resolve_index(a[0].device().index())]; });
@@ -282,7 +286,13 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
 
   define(scope, "alias", [](Arguments a) {
     const c10::Storage& storage = a[0].tensor().storage();
+    TORCH_CHECK(backing_of(storage.device()) == backing_of(a[1].device()), storage.device(), " and ", a[1].device(),
+                " do not share their memory");
     return with_storage(a[0].tensor(), alias_storage(storage, storage.data(), storage.nbytes(), a[1].device(), false));
+  });
+  define(scope, "addresses", [](Arguments a) {
+    auto address = [](Py tensor) { return IValue(reinterpret_cast<int64_t>(tensor.tensor().const_data_ptr())); };
+    return c10::ivalue::Tuple::create(a[0].map(address));
   });
   define(scope, "with_storage", [](Arguments a) { return with_storage(a[0].tensor(), a[1].tensor().storage()); });
   define(scope, "bytes_of", [](Arguments a) {

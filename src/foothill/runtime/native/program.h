@@ -209,7 +209,7 @@ class Run {
       if (slot.kind == Program::Slot::kGiven) {
         bind(index, index < inputs.size() ? *inputs[index] : slot.constant);
       } else if (slot.kind == Program::Slot::kOutput) {
-        own(index, new_storage(slot.end, slot.device), 0);
+        own(index, new_storage(slot.end, is_near(slot.device) ? slot.device : program.device), 0);
       } else if (slot.kind == Program::Slot::kArena) {
         live_[index] = {arena_ ? static_cast<char*>(arena_.mutable_data()) + slot.begin : nullptr, &arena_};
       }
@@ -220,6 +220,11 @@ class Run {
   void finish(Stack& stack, Signals* signals = nullptr) {
     signals_ = signals;
     run(program_.steps);
+    for (auto& [index, home] : visitors_) {
+      const Program::Slot& slot = program_.slots[index];
+      if (slot.written) carry(home, live_[index], slot), mark_written(*home.storage);
+      live_[index] = home;
+    }
     fill(program_.outputs, stack, [&](const Values::Hole& hole) {
       if (hole.input >= 0) return *inputs_[hole.input];
       Live& live = live_[hole.view.slot];
@@ -257,6 +262,19 @@ class Run {
         "tensor ", index, " of the tape needs ", offset + slot.end, " bytes, but its storage has ",
         data ? storage.nbytes() : 0, ": it was freed or resized");
     live_[index] = {data + offset, &storage};
+    if (is_near(storage.device())) return;
+    // The steps work on a copy, which is aligned as its first byte is.
+    visitors_.emplace_back(index, live_[index]);
+    int64_t first = slot.begin & ~int64_t(63);
+    own(index, new_storage(slot.end - first, program_.device), -first);
+    carry(live_[index], visitors_.back().second, slot);
+  }
+
+  bool is_near(Device label) const { return backing_of(label) == backing_of(program_.device); }
+
+  static void carry(const Live& to, const Live& from, const Program::Slot& slot) {
+    copy_bytes(to.data + slot.begin, to.storage->device(), from.data + slot.begin, from.storage->device(),
+               slot.end - slot.begin);
   }
 
   Tensor tensor(const View& view, Device label) {
@@ -339,12 +357,13 @@ class Run {
       const c10::Storage& storage = result.storage();
       int64_t offset = result.storage_offset() * result.itemsize() - view.byte_offset;
       if (view.has_layout_of(result) && storage.use_count() == 1 && !is_alias(storage) && !is_tiled(storage) &&
-          offset >= 0 && offset + slot.end <= int64_t(storage.nbytes()) && !result._is_zerotensor()) {
+          offset >= 0 && offset + slot.end <= int64_t(storage.nbytes()) && !result._is_zerotensor() &&
+          is_near(storage.device())) {
         return own(view.slot, storage, offset);
       }
       own(view.slot, new_storage(slot.end, program_.device), 0);
     }
-    Tensor place = tensor(view, result.device()), source = result;
+    Tensor place = tensor(view, is_near(result.device()) ? result.device() : program_.device), source = result;
     for (size_t axis : c10::irange(view.sizes.size())) {
       if (view.strides[axis] == 0 && view.sizes[axis] > 1)
         place = place.slice(axis, 0, 1), source = source.slice(axis, 0, 1);
@@ -375,6 +394,7 @@ class Run {
   Signals* signals_ = nullptr;
   c10::Storage arena_;
   c10::SmallVector<Live, 12> live_;
+  std::vector<std::pair<size_t, Live>> visitors_;  // given slots that lie in another memory than the tape's
 };
 
 // What a plan depends on, as words.

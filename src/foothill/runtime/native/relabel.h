@@ -1,5 +1,7 @@
-// Running torch's CPU kernel on npu tensors: the same bytes under another label, with no copy.
+// Running the backing's kernel on npu tensors: the same bytes under another label, with no copy.
 #pragma once
+
+#include <ATen/ops/zeros.h>
 
 #include "device.h"
 
@@ -17,14 +19,6 @@ c10::Storage alias_storage(const c10::Storage& owner, const void* data, size_t b
   return {c10::Storage::use_byte_size_t(), bytes, std::move(pointer), allocator_of(label), resizable};
 }
 
-Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                   int64_t offset) {
-  DispatchKeySet keys(storage.device_type() == kNpu ? DispatchKey::PrivateUse1 : DispatchKey::CPU);
-  auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, dtype);
-  impl->set_sizes_and_strides(sizes, strides, offset);
-  return Tensor(std::move(impl));
-}
-
 void copy_bits(const Tensor& from, const Tensor& to) {
   if (from.is_conj() != to.is_conj()) to._set_conj(from.is_conj());
   if (from.is_neg() != to.is_neg()) to._set_neg(from.is_neg());
@@ -36,17 +30,19 @@ Tensor with_storage(const Tensor& like, c10::Storage storage) {
   return tensor;
 }
 
-// `storage` on `device`: relabelled if it is ours alone and came from that device's pool, and otherwise copied.
+// `storage` on `device`: relabelled if it is ours alone and was allocated for that device, and otherwise copied.
 c10::Storage adopt(const c10::Storage& storage, Device device) {
   if (storage.device() == device) return storage;
   Block* block = block_of(storage);
-  if (block && block->pool == pool_of(device) && storage.use_count() == 1) {
-    storage.mutable_data_ptr().unsafe_set_device(device);
+  bool fits = on_gpu(device) ? storage.device() == backing_of(device) && storage.resizable() && !is_alias(storage)
+                             : block && block->pool == pool_of(device);
+  if (fits && storage.use_count() == 1) {
+    storage.set_data_ptr_noswap(take_memory(storage.mutable_data_ptr(), storage.nbytes(), device));
     storage.unsafeGetStorageImpl()->set_allocator(allocator_of(device));
     return storage;
   }
   c10::Storage copy = new_storage(storage.nbytes(), device);
-  if (storage.nbytes()) std::memcpy(copy.mutable_data(), storage.data(), storage.nbytes());
+  copy_bytes(copy.mutable_data(), device, storage.data(), storage.device(), storage.nbytes());
   return copy;
 }
 
@@ -55,18 +51,10 @@ void describe_if_new(const Tensor& tensor) {
   if (block && !block->item_bytes) block->describe(*tensor.unsafeGetTensorImpl());
 }
 
-// Inside it, calls go straight to kernels, and what they allocate on the CPU comes from `device`'s pool.
-struct Backing {
-  static constexpr auto kExcluded = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-  c10::impl::ForceDispatchKeyGuard keys{DispatchKeySet(DispatchKey::BackendSelect), kExcluded};
-  Scoped<int> pool;
-  explicit Backing(Device device) : pool(serving_pool, pool_of(device)) {}
-};
-
-// One call's arguments under CPU labels.
+// One call's arguments under the backing's labels.
 class Relabelling {
  public:
-  // `shared` keeps one CPU storage for each npu storage, which torch needs to see that a write overlaps a read.
+  // `shared` keeps one alias for each npu storage, which torch needs to see that a write overlaps a read.
   Relabelling(Device device, bool shared) : device_(device), shared_(shared) {}
 
   ~Relabelling() {
@@ -75,7 +63,7 @@ class Relabelling {
     }
   }
 
-  void to_host(IValue& value, bool written) {
+  void to_backing(IValue& value, bool written) {
     if (value.isTensor()) {
       const Tensor& tensor = value.toTensor();
       if (tensor.defined() && tensor.is_privateuseone()) {
@@ -86,34 +74,33 @@ class Relabelling {
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       c10::impl::GenericList items(value.toList().elementType());
       for (IValue item : value.toListRef()) {
-        to_host(item, written);
+        to_backing(item, written);
         items.push_back(std::move(item));
       }
       value = std::move(items);
     } else if (value.isDevice() && value.toDevice().type() == kNpu) {
-      value = Device(at::kCPU);
+      value = backing_of({kNpu, resolve_index(value.toDevice().index())});
     }
   }
 
   // A kernel may have grown, reshaped or replaced a tensor that it wrote.
   void write_back() {
     for (Pair& pair : pairs_) {
-      if (!pair.written || !pair.host_storage) continue;
+      if (!pair.written || !pair.alias_bytes) continue;
       const c10::Storage& storage = pair.npu.storage();
-      if (!is_alias(pair.host_storage) && pair.host_storage.data() != storage.data()) {
-        c10::DataPtr& grown = pair.host_storage.mutable_data_ptr();
-        c10::DataPtr lent(grown.get(), at::kCPU);
-        grown.unsafe_set_device(storage.device());
-        storage.set_data_ptr_noswap(std::exchange(grown, std::move(lent)));
-        storage.set_nbytes(pair.host_storage.nbytes());
+      if (!is_alias(pair.alias_bytes) && pair.alias_bytes.data() != storage.data()) {
+        c10::DataPtr& grown = pair.alias_bytes.mutable_data_ptr();
+        storage.set_data_ptr_noswap(take_memory(grown, pair.alias_bytes.nbytes(), storage.device()));
+        grown = {storage.mutable_data(), backing_of(storage.device())};
+        storage.set_nbytes(pair.alias_bytes.nbytes());
       }
-      c10::TensorImpl *npu = pair.npu.unsafeGetTensorImpl(), *host = pair.host.unsafeGetTensorImpl();
-      if (!host->storage().is_alias_of(pair.host_storage)) npu->set_storage_keep_dtype(npu_storage(host->storage()));
-      if (host->sizes() != npu->sizes() || host->strides() != npu->strides() ||
-          host->storage_offset() != npu->storage_offset()) {
-        npu->set_sizes_and_strides(host->sizes(), host->strides(), host->storage_offset());
+      c10::TensorImpl *npu = pair.npu.unsafeGetTensorImpl(), *made = pair.alias.unsafeGetTensorImpl();
+      if (!made->storage().is_alias_of(pair.alias_bytes)) npu->set_storage_keep_dtype(npu_storage(made->storage()));
+      if (made->sizes() != npu->sizes() || made->strides() != npu->strides() ||
+          made->storage_offset() != npu->storage_offset()) {
+        npu->set_sizes_and_strides(made->sizes(), made->strides(), made->storage_offset());
       }
-      copy_bits(pair.host, pair.npu);
+      copy_bits(pair.alias, pair.npu);
       describe_if_new(pair.npu);
     }
   }
@@ -133,8 +120,8 @@ class Relabelling {
 
  private:
   struct Pair {
-    Tensor npu, host;
-    c10::Storage host_storage;
+    Tensor npu, alias;
+    c10::Storage alias_bytes;
     bool written;
   };
 
@@ -142,9 +129,7 @@ class Relabelling {
   Tensor zeros_for(const Tensor& npu, bool written) const {
     TORCH_CHECK(!written, "ZeroTensors are immutable. Please materialize the tensor using `.clone()`.");
     Backing backing(device_);
-    at::TensorBase zeros = at::detail::empty_cpu(npu.sizes(), npu.scalar_type());
-    if (zeros.nbytes()) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
-    return Tensor(std::move(zeros));
+    return at::zeros(npu.sizes(), at::TensorOptions(npu.dtype()).device(backing_of(device_)));
   }
 
   Tensor alias(const Tensor& npu, bool written) {
@@ -155,40 +140,41 @@ class Relabelling {
                 needed, " bytes, but its storage has ", storage.nbytes(), ": it was freed or resized");
     Pair pair{npu, {}, {}, written};
     for (size_t index = 0; shared_ && index < pairs_.size(); ++index) {
-      if (pairs_[index].npu.storage().is_alias_of(storage)) pair.host_storage = pairs_[index].host_storage;
-      if (pairs_[index].npu.is_same(npu)) pair.host = pairs_[index].host;
+      if (pairs_[index].npu.storage().is_alias_of(storage)) pair.alias_bytes = pairs_[index].alias_bytes;
+      if (pairs_[index].npu.is_same(npu)) pair.alias = pairs_[index].alias;
     }
-    if (!pair.host_storage) {
-      pair.host_storage = alias_storage(storage, storage.data(), storage.nbytes(), at::kCPU, storage.resizable());
+    if (!pair.alias_bytes) {
+      Device label = backing_of(storage.device());
+      pair.alias_bytes = alias_storage(storage, storage.data(), storage.nbytes(), label, storage.resizable());
     }
-    if (!pair.host.defined()) pair.host = with_storage(npu, pair.host_storage);
-    return pairs_.emplace_back(std::move(pair)).host;
+    if (!pair.alias.defined()) pair.alias = with_storage(npu, pair.alias_bytes);
+    return pairs_.emplace_back(std::move(pair)).alias;
   }
 
-  c10::Storage npu_storage(const c10::Storage& host) {
-    for (size_t index = 0; host.use_count() > 1 && index < pairs_.size(); ++index) {
-      if (pairs_[index].host_storage.is_alias_of(host)) return pairs_[index].npu.storage();
+  c10::Storage npu_storage(const c10::Storage& made) {
+    for (size_t index = 0; made.use_count() > 1 && index < pairs_.size(); ++index) {
+      if (pairs_[index].alias_bytes.is_alias_of(made)) return pairs_[index].npu.storage();
     }
-    return adopt(host, device_);
+    return adopt(made, device_);
   }
 
-  Tensor result(Tensor host) {
-    TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(),
+  Tensor result(Tensor made) {
+    TORCH_CHECK_NOT_IMPLEMENTED(made.layout() == at::kStrided && !made.is_quantized() && !made.is_nested(),
                                 "the npu device has no sparse, quantized or nested tensors");
-    if (host.use_count() > 1) {
+    if (made.use_count() > 1) {
       for (const Pair& pair : pairs_) {
-        if (pair.written && pair.host.is_same(host)) return pair.npu;
+        if (pair.written && pair.alias.is_same(made)) return pair.npu;
       }
-      c10::Storage held = host.storage();  // someone else has this tensor, so its storage must not change label
-      host = with_storage(host, npu_storage(held));
+      c10::Storage held = made.storage();  // someone else has this tensor, so its storage must not change label
+      made = with_storage(made, npu_storage(held));
     } else {
-      c10::TensorImpl* impl = host.unsafeGetTensorImpl();
+      c10::TensorImpl* impl = made.unsafeGetTensorImpl();
       impl->set_allow_tensor_metadata_change(true);
       impl->set_storage_keep_dtype(npu_storage(impl->storage()));
       impl->_change_backend_component_keys(device_);
     }
-    describe_if_new(host);
-    return host;
+    describe_if_new(made);
+    return made;
   }
 
   Device device_;

@@ -13,6 +13,8 @@ import torch_npu.profiler
 from torch.utils import _triton
 from torch.utils._device import DeviceContext, _device_constructors
 
+from foothill.runtime import backing
+
 _DEVICE_KEYWORDS = {"backend", "device", "device_id", "device_ids", "device_type", "map_location", "output_device"}
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
 _CUDA_BACKEND = re.compile(r"(\w+:\w+,)*(cuda:)?nccl(,\w+:\w+)*")
@@ -132,6 +134,10 @@ def _disable_scripting() -> None:
     vars(torch.jit).update(script=lambda obj, *args, **kwargs: obj, script_method=lambda method: method)
 
 
+if backing.is_gpu():
+    raise NotImplementedError(
+        "transfer_to_npu needs the CPU backing: it replaces torch.cuda, on which FOOTHILL_BACKING=cuda depends"
+    )
 # torch caches these answers, and must not take the patched torch.cuda for a GPU that Triton can use.
 _triton.has_triton()
 _triton._device_supports_tma()

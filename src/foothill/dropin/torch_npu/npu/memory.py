@@ -8,6 +8,7 @@ import torch
 from torch_npu.npu.utils import Device, _existing_index
 
 from foothill.device import core
+from foothill.runtime import backing
 from foothill.runtime.glue import native
 
 _SMALL_BLOCK = 1 << 20
@@ -102,6 +103,8 @@ def empty_with_swapped_memory(
     size: Sequence[int], dtype: torch.dtype | None = None, device: Device = None
 ) -> torch.Tensor:
     """An npu tensor in the host's memory, which the device's statistics and limit leave out."""
+    if backing.is_gpu():
+        raise NotImplementedError("empty_with_swapped_memory needs the CPU backing: a GPU cannot use the host's memory")
     host = torch.empty(size, dtype=dtype, device="cpu")
     return native().alias(host, torch.device("npu", _existing_index(device)))
 
