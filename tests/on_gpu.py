@@ -1,4 +1,4 @@
-"""Every check that needs a GPU: `python tests/on_gpu.py [PYTEST_ARGUMENTS]`. It runs the checkout, and installs nothing.
+"""Every check that needs a GPU: `python tests/on_gpu.py [PYTEST_ARGUMENTS]`. It installs nothing.
 
 With no test named, it runs those of the CUDA backing and the fuser, and the acceptance tests in ../shared if they are
 there.

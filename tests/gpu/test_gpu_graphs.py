@@ -78,7 +78,8 @@ def test_steps_that_draw_or_wait_run_between_graphs(replays):
 
     run, weight, noises = compiled(function), torch.randn(8, 8) / 3, []
     for _ in range(4):
-        out, noise = (tensor.cpu() for tensor in run((x := torch.randn(4, 8)).npu(), weight.npu()))
+        x = torch.randn(4, 8)
+        out, noise = (tensor.cpu() for tensor in run(x.npu(), weight.npu()))
         assert_close(out, chain((chain(x, weight) + noise).sort().values, weight), rtol=1e-4, atol=1e-4)
         noises.append(noise)
     assert replays == [2, 2] and not torch.equal(noises[2], noises[3])
@@ -148,8 +149,13 @@ def test_pypto_kernels_run_on_either_memory_and_report_their_faults():
     def rows(x, first):
         return pypto.view(x, [2, 8], [first[0], 0]) * 2.0
 
+    @pypto.jit
+    def square(x):
+        return pypto.matmul(x, x, pypto.DT_FP32, b_trans=True)
+
     x = torch.randn(6, 8)
     for device in ("npu", "cpu"):
+        assert_close(square(x.to(device)).cpu(), x @ x.T)
         assert_close(rows(x.to(device), torch.tensor([3], device=device)).cpu(), x[3:5] * 2)
         with pytest.raises(pypto.OutOfBoundsError):
             rows(x.to(device), torch.tensor([5], device=device))

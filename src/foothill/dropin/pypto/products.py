@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from foothill.kernel import ir
 from foothill.kernel.affine import Prover
 from foothill.kernel.lowering.layouts import as_window
 from foothill.kernel.partition.common import product_of
+from foothill.kernel.target import current_target
 from foothill.ops.tiling import coalesce
-from foothill.runtime.tape import Slot, SlotKind, TapeBuilder, View
+from foothill.runtime import backing
+from foothill.runtime.tape import AtenCall, Slot, SlotKind, TapeBuilder, View
 
 
 def library_product(kernel: ir.Function) -> Callable[[TapeBuilder, dict[ir.Node, Any]], None] | None:
@@ -33,7 +37,11 @@ def library_product(kernel: ir.Function) -> Callable[[TapeBuilder, dict[ir.Node,
         from foothill.ops.matmul.result import Result
 
         left, right, out = (replace(view, slot=words[buffer].slot) for view, buffer in zip(views, buffers, strict=True))
-        product(tape, left, right, Result(out))
+        suits_cublas = left.dtype == right.dtype == out.dtype and out.dtype.is_floating_point
+        if suits_cublas and backing.is_gpu() and current_target() == "triton":
+            tape.steps.append(AtenCall(torch.ops.aten.bmm.out, (left, right), {"out": out}, (None,)))
+        else:
+            product(tape, left, right, Result(out))
 
     return add_to
 
