@@ -9,31 +9,41 @@ import os
 import sys
 
 ARCHITECTURES = (80, 90)
-POINTEES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "uint8": "u8"}
-POINTEES |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
+SHARED_BYTES = 99 << 10  # that a program may have on the smallest GPUs from sm_80
+
+
+class Driver:
+    """As much of a GPU as Triton's launcher asks about before it loads a kernel."""
+
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self.architecture, 32)
 
 
 def compile_ahead(job):
-    """Returns what went wrong, if anything. As at a launch, the kernel is specialised on some of its integers."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+    """Returns what went wrong, if anything. The launcher checks the options and specialises on the integers."""
+    from triton.runtime import driver
 
     from foothill.kernel.triton.compiler import OPTIONS, jit_function
 
     generated, integers = job
-    function, pending = jit_function(generated.source), iter(integers)
-    types, constants, hints = {}, {}, {}
-    for position, (name, dtype) in enumerate(zip(function.arg_names, generated.parameters, strict=True)):
-        value = next(pending, 2**40 + 1) if dtype is None else 0
-        types[name] = "*" + POINTEES[str(dtype)[6:]] if dtype else "i32" if -(2**31) <= value < 2**31 else "i64"
-        if value == 1:
-            types[name], constants[name] = "constexpr", 1
-        elif value % 16 == 0:
-            hints[(position,)] = [["tt.divisibility", 16]]
-    source = triton.compiler.ASTSource(function, types, constants, hints)
+    pending = iter(integers)
+    arguments = [dtype or next(pending, 2**40 + 1) for dtype in generated.parameters]
     for architecture in ARCHITECTURES:
+        driver.set_active(Driver(architecture))
         try:
-            assert triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS).asm["cubin"]
+            kernel = jit_function(generated.source).warmup(*arguments, grid=(1,), **OPTIONS)
+            assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES, "it needs too much shared memory"
         except Exception as error:
             return f"{generated.source}\ndoes not compile for sm_{architecture}: {error}\n{error.__cause__}"
     return None

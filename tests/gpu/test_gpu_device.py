@@ -180,6 +180,14 @@ def test_an_int8_product_of_a_shape_that_cublas_refuses():
     assert torch.equal(torch._int_mm(left.npu(), right.npu()).cpu(), left.int() @ right.int())
 
 
+def test_padding_changes_no_bits_of_a_narrow_product(kernels_run):
+    layer, x = torch.nn.Linear(24, 40), torch.randn(50, 24)
+    expected = F.linear(x.double(), layer.weight.double(), layer.bias.double()).float()
+    whole, part = layer.npu()(x.npu()), layer(x[:17].npu())
+    assert_close(whole.cpu(), expected)
+    assert torch.equal(whole[:17], part) and "torch:aten::addmm" not in kernels_run
+
+
 def test_what_needs_the_cpu_backing_says_so():
     with pytest.raises(NotImplementedError, match="needs the CPU backing"):
         torch_npu.empty_with_swapped_memory([4], device="npu")

@@ -17,6 +17,7 @@ from foothill.graph.nest import POSITIONS, Access, Nest
 from foothill.graph.strides import footprint, order_of
 from foothill.kernel import language as tl
 from foothill.kernel.pointwise import compute_type
+from foothill.kernel.target import current_target
 from foothill.ops.copy import copy
 from foothill.runtime.tape import Slot, TapeBuilder, View
 
@@ -140,12 +141,13 @@ def _choose_blocks(group: Group) -> list[int | None]:
     for nest in group.nests:
         nest.coalesce(group.rank)
     blocks: list[int | None] = [None] * group.rank
+    large_task = TASK_ELEMENTS if current_target() == "triton" else SMALL_TASK  # a GPU needs hundreds of tasks
     for nest in group.nests:
         # Filling the vectors of a row's few statistics is not worth tasks so large that threads go without.
         is_minor = nest.inner_size(group.rank) * SHORTEST_RUN <= inner_size()
         for access in nest.accesses:
             if access.slot is not POSITIONS and footprint(nest.sizes, access.strides) == nest.inner_size(0):
-                _lengthen_runs(blocks, nest, access, max(1, SMALL_TASK // inner_size()) if is_minor else math.inf)
+                _lengthen_runs(blocks, nest, access, max(1, large_task // inner_size()) if is_minor else math.inf)
     if blocks:
         elements = inner_size() * math.prod(block or 1 for block in blocks[:-1])
         blocks[-1] = max(blocks[-1] or 1, TASK_ELEMENTS // elements)

@@ -18,12 +18,15 @@ from foothill.graph.results import FLOATS
 from foothill.graph.trace import replace
 from foothill.kernel.pointwise import HALF_TYPES
 from foothill.kernel.target import current_target
+from foothill.ops.matmul import operators
+from foothill.ops.matmul.product import FEW_ROWS
 from foothill.ops.registry import LOWERINGS
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
 ALIGNMENT = 8  # elements, of a head and of every stride but the last
 WIDEST_FLASH_HEAD = 192  # whose gradient every GPU from sm_80 has
+NARROW_FACTOR = 64  # a product by a matrix this small is bound by memory, however many rows it has
 STATISTICS_ALIGNMENT = 32  # the memory-efficient kernels pad each row of log-sum-exps to this
 
 
@@ -122,8 +125,18 @@ def _lower_contiguous(op: OpOverload, tape: TapeBuilder, *args: Any) -> Any:
     return lower_composition(tape, lambda *given: op(*replace(given, Tensor, lambda x: x.contiguous())), args, {})
 
 
+def _lower_narrow_product(lowering: Callable[..., Any], tape: TapeBuilder, *args: View, **scales: Any) -> Any:
+    """cuBLAS orders its sums by the number of rows, so padding would change a row's bits. Our kernel does not."""
+    left, right = args[-2:]
+    if left.dtype != torch.float32 or left.ndim != 2 or left.shape[0] < FEW_ROWS:
+        return NotImplemented
+    return lowering(tape, *args, **scales) if max(right.shape, default=0) <= NARROW_FACTOR else NotImplemented
+
+
 LOWERINGS.update(
     {
+        aten.mm.default: functools.partial(_lower_narrow_product, operators.mm),
+        aten.addmm.default: functools.partial(_lower_narrow_product, operators.addmm),
         aten._scaled_dot_product_flash_attention_for_cpu.default: functools.partial(_lower_attention, _attend, 0),
         aten._scaled_dot_product_flash_attention_for_cpu_backward.default: functools.partial(
             _lower_attention, _differentiate, 1

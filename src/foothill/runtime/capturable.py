@@ -36,7 +36,7 @@ def is_capturable(step: AtenCall) -> bool:
     if step.on_device or op.namespace not in ("aten", "foothill") or lacks_kernel(op.name()):
         return False
     # A graph would repeat the numbers that it drew when it was captured.
-    if draws(op, values) or op.name() in _READ_A_VALUE:
+    if draws(op, values) or op.name() in _READ_A_VALUE or torch.Tag.data_dependent_output in op.tags:
         return False
     for argument, value in zip(op._schema.arguments, values, strict=True):
         is_number = isinstance(argument.type, torch.TensorType) and not isinstance(value, View | None)

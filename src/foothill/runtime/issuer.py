@@ -75,7 +75,8 @@ class Issuer:
 
             def launch(number: int) -> None:
                 if number in graphs:
-                    return graphs[number]()
+                    graphs[number]()
+                    return
                 run, inputs = self._pieces[number]
                 given = [tensors[position] for position in inputs]
                 run(*given)

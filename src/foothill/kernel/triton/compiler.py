@@ -24,7 +24,8 @@ from foothill.runtime.glue import never_compiled
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View
 
-MOST_PROGRAMS = 2048  # several for each multiprocessor of the largest GPU; each takes further tasks in turn
+MOST_PROGRAMS = 2**31 - 1  # of a grid; each takes further tasks in turn
+MOST_WITH_SCRATCH = 2048  # several for each multiprocessor of the largest GPU
 SCRATCH_BYTES = 256 << 20  # for all programs together, unless one alone needs more
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "enable_reflect_ftz": False}
 
@@ -55,7 +56,7 @@ class TritonKernel:
             return
         sizes = [-(-bounds.local_size(buffer, function) // 16) * 16 for buffer in self._locals]
         scratch = sum(size * buffer.dtype.itemsize for size, buffer in zip(sizes, self._locals, strict=True))
-        programs = max(1, min(tasks, MOST_PROGRAMS, SCRATCH_BYTES // max(scratch, 1)))
+        programs = min(tasks, max(1, min(MOST_WITH_SCRATCH, SCRATCH_BYTES // scratch)) if scratch else MOST_PROGRAMS)
         arguments = [
             (word, parameter in self._written) for word, parameter in zip(words, function.parameters, strict=True)
         ]

@@ -5,7 +5,7 @@ are kept lie in the program's own part of global memory.
 """
 
 import contextlib
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,8 +55,7 @@ class _Emitter:
         self.parameters: list[str] = []
         self.pointers: dict[ir.Buffer, str] = {}
         self.known: ChainMap[tuple[ir.Value, Point], Term] = ChainMap()
-        reads = {node.window.buffer for node in ir.walk(function.body) if isinstance(node, ir.Read)}
-        self.shared = reads & ir.written_buffers(function.body)  # one thread may read here what another wrote
+        self.shared = _touched_again(function)
         self.zero = self.source.constant(0)
         program = self.source.let("tl.program_id(0).to(tl.int64)", torch.int64)
         for node in function.parameters:
@@ -70,10 +69,12 @@ class _Emitter:
         programs = self.source.let("tl.num_programs(0).to(tl.int64)", torch.int64)
         tasks = ir.task_loop(function)
         with self.loop(program, self._integer_parameter(), programs) as task:
-            for index in reversed(tasks.indices) if tasks else ():
+            for index in reversed(tasks.indices[1:]) if tasks else ():
                 count = self.dim(index.count)
                 self.known[index, ()] = self.source.let(f"{task} % {count}", torch.int64)
                 task = self.source.let(f"{task} // {count}", torch.int64)
+            if tasks and tasks.indices:
+                self.known[tasks.indices[0], ()] = task
             self.block((tasks or function).body)
 
     def _parameter(self) -> str:
@@ -249,6 +250,15 @@ class _Emitter:
         line = f"tl.store({self.address(window, indices, mask, value)}, {stored}, mask={mask})"
         for step in ("tl.debug_barrier()", line, "tl.debug_barrier()") if window.buffer in self.shared else (line,):
             self.source.emit(step)
+
+
+def _touched_again(function: ir.Function) -> set[ir.Buffer]:
+    """Where one thread of a program may read or overwrite what another wrote, so that stores need barriers."""
+    nodes = list(ir.walk((ir.task_loop(function) or function).body))
+    stores = Counter(node.window.buffer for node in nodes if isinstance(node, ir.Write))
+    read = {node.window.buffer for node in ir.walk(function.body) if isinstance(node, ir.Read)}
+    looped = {buffer for node in nodes if isinstance(node, ir.Loop) for buffer in ir.written_buffers(node.body)}
+    return {buffer for buffer, count in stores.items() if count > 1 or buffer in read or buffer in looped}
 
 
 def _by_folded_axes(stores: Sequence[ir.Store | ir.Scatter]) -> Iterator[list[ir.Store | ir.Scatter]]:

@@ -165,10 +165,9 @@ struct Hooks : at::PrivateUse1HooksInterface {
   }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   bool isPinnedPtr(const void* data) const override {
-    Block* block = find_block(data);
-    if (block || backing_type == at::kCPU) return block && block->pool == kPinnedPool;
-    // Beside a GPU, torch's `pin_memory=True` asks CUDA for the memory, whichever device is the accelerator.
-    return at::globalContext().isPinnedPtr(data, backing_type);
+    if (Block* block = find_block(data)) return block->pool == kPinnedPool;
+    // Beside a GPU, torch's `pin_memory=True` asks CUDA for the memory, whatever the accelerator and the backing are.
+    return at::globalContext().isPinnedPtr(data, at::kCUDA);
   }
   Device getDeviceFromPtr(void* data) const override {
     Block* block = find_block(data);
