@@ -85,6 +85,17 @@ if __name__ == "__main__":
     run(tmp_path, program, FOOTHILL_DEVICES="4", GLOO_SOCKET_IFNAME="lo")
 
 
+def test_asking_for_a_gpu_where_there_is_none(tmp_path):
+    program = """
+try:
+    import torch_npu
+except RuntimeError as error:
+    assert "FOOTHILL_BACKING is cuda, but" in str(error) and "Unset it" in str(error), error
+    print("finished")
+"""
+    run(tmp_path, program, FOOTHILL_BACKING="cuda", CUDA_VISIBLE_DEVICES="")
+
+
 def test_inductor_still_compiles_cpu_graphs(tmp_path):
     program = """
 import torch

@@ -105,7 +105,7 @@ def _register_lowerings() -> None:
     with plans.outside_the_call():
         # These modules add lowerings. A GPU's own kernels are quicker to launch than fused ones for single calls.
         load_lowerings()
-        for module in ("widened", "on_gpu" if backing.is_gpu() else "eager"):
+        for module in ("on_gpu" if backing.is_gpu() else "eager", "widened"):
             importlib.import_module(f"foothill.graph.{module}")
         for op in tuple(load_lowerings()):
             _register(op)

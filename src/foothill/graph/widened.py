@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from foothill.graph import eager  # noqa: F401 (its lowerings of softmax are extended here)
 from foothill.graph.composition import lower_composition
 from foothill.graph.trace import replace
 from foothill.kernel.pointwise import HALF_TYPES
@@ -73,8 +72,8 @@ def _lower_softmax_gradient(op: OpOverload, tape: TapeBuilder, dy: View, y: View
     return NotImplemented
 
 
-for _op in (aten._softmax.default, aten._log_softmax.default):
-    LOWERINGS[_op] = functools.partial(_lower_softmax, _op, LOWERINGS[_op])
+for _op in (aten._softmax.default, aten._log_softmax.default):  # after graph/eager.py, which a GPU goes without
+    LOWERINGS[_op] = functools.partial(_lower_softmax, _op, LOWERINGS.get(_op, lambda *_: NotImplemented))
 for _op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
     LOWERINGS[_op] = functools.partial(_lower_softmax_gradient, _op)
 LOWERINGS.update({op: functools.partial(_lower_with_classes, op, at) for op, at in _TAKE_CLASSES.items()})
