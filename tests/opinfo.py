@@ -1,6 +1,6 @@
 """Compares the device with the CPU on torch's own OpInfo samples. It takes minutes, so pytest does not collect it.
 
-python tests/opinfo.py [--samples N] [--format 29] [NAME ...]
+python tests/opinfo.py [--samples N] [--format 29] [--captured] [NAME ...]
 """
 
 import argparse
@@ -45,9 +45,19 @@ def evaluate(info, arguments, gradients):
     return outputs
 
 
-def compare(info, dtype, count, code):
+def replayed(info, arguments, _):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        outputs = tree_leaves(info(arguments[0], *arguments[1], **arguments[2]))
+    torch.manual_seed(0)
+    graph.replay()
+    return outputs
+
+
+def compare(info, dtype, count, code, run):
     """Raises at the first sample that differs, and otherwise says whether any was compared."""
     gradients = dtype == torch.float32 and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    gradients &= run is evaluate
     samples = list(itertools.islice(info.sample_inputs("npu", dtype, requires_grad=gradients), 10 * count))
     compared = False
     for sample in samples[:: max(1, len(samples) // count)][:count]:
@@ -56,7 +66,7 @@ def compare(info, dtype, count, code):
             expected = evaluate(info, tree_map(lambda each: twin(each, "cpu"), arguments), gradients)
         except Exception:  # the CPU refuses it too, so there is nothing to compare with
             continue
-        got = evaluate(info, tree_map(lambda each: twin(each, "npu", code), arguments), gradients)
+        got = run(info, tree_map(lambda each: twin(each, "npu", code), arguments), gradients)
         for ours, theirs in zip(got, expected, strict=True):
             if not isinstance(theirs, torch.Tensor):
                 assert ours == theirs or repr(ours) == repr(theirs), (ours, theirs)
@@ -75,16 +85,18 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--samples", type=int, default=4, help="for each operator and type")
     parser.add_argument("--format", type=int, help="cast the inputs to this storage format")
+    parser.add_argument("--captured", action="store_true", help="replay each forward call from an NPUGraph")
     parser.add_argument("names", nargs="*")
     options = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("ignore")
 
+    run = replayed if options.captured else evaluate
     passed, failed = collections.Counter(), collections.Counter()
     for info, dtype in itertools.product(op_db, DTYPES):
         if dtype in info.supported_dtypes("cpu") and (not options.names or info.name in options.names):
             try:
-                passed[dtype] += compare(info, dtype, options.samples, options.format)
+                passed[dtype] += compare(info, dtype, options.samples, options.format, run)
             except Exception as error:
                 failed[dtype] += 1
                 print(f"{info.full_name} {dtype}: {' '.join(str(error).split())[:200]}", flush=True)

@@ -356,3 +356,24 @@ def test_graphed_callables_train_like_the_modules():
     with pytest.raises(ValueError, match="captured for shapes"):
         graphed[0](torch.empty(3, 6, device="npu"))
     assert graphed[0].eval()(torch.zeros(3, 6, device="npu")).shape == (3, 5)
+
+
+@pytest.mark.parametrize(
+    "function, kernel",
+    [
+        (lambda x: x.atan(), "atan.out"),
+        (lambda x: x > 0.5, "gt.Scalar_out"),
+        (lambda x: torch.cat([x, x], 1), "cat.out"),
+        (lambda x: x.topk(2), "topk.values"),
+        (lambda x: x.amax(0, keepdim=True), "amax.out"),
+    ],
+)
+def test_a_replay_writes_a_kept_result_with_no_copy(function, kernel, request):
+    x = torch.zeros(5, 7, device="npu").t()
+    graph, result = captured(lambda: function(x))
+    values = torch.rand(7, 5)
+    x.copy_(values)
+    kernels_run = request.getfixturevalue("kernels_run")
+    graph.replay()
+    assert [name for name in kernels_run if name.startswith("torch:")] == [f"torch:aten::{kernel}"]
+    torch.testing.assert_close(result, function(values), check_device=False)

@@ -139,6 +139,9 @@ def launch(stream: StreamState, items: Sequence[Item]) -> None:
 
 
 def _run(item: Callable[[], Any]) -> None:
+    if not _open:
+        item()
+        return
     # The calling thread's current stream may be another one, and that one may be recording.
     with interception.internal(interception.HiddenFrom.INTERCEPTION):
         item()

@@ -22,6 +22,7 @@ from foothill.device import captured
 from foothill.device.dispatch import plan_call
 from foothill.runtime.backing import backing_of, lacks_kernel
 from foothill.runtime.glue import native
+from foothill.runtime.out_variants import writing_in_place
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.program import written_views
 from foothill.runtime.replay import Replay
@@ -101,6 +102,7 @@ class Recorder:
                 buffer.slot.kind = SlotKind.CONSTANT
                 buffer.slot.tensor = captured.bytes_of(storage)
         for piece in self._pieces:
+            piece.builder.steps[:] = map(writing_in_place, piece.builder.steps)
             piece.run = Replay(piece.builder.finish(()), self.device, raw=True)
         return self.items
 
