@@ -377,3 +377,11 @@ def test_a_replay_writes_a_kept_result_with_no_copy(function, kernel, request):
     graph.replay()
     assert [name for name in kernels_run if name.startswith("torch:")] == [f"torch:aten::{kernel}"]
     torch.testing.assert_close(result, function(values), check_device=False)
+
+
+def test_a_side_result_that_torch_predicts_wrongly_does_not_stop_a_replay():
+    rows, table = torch.tensor([[0, 2], [1, 1]]), torch.arange(12.0).view(3, 4).bfloat16()
+    on_device = rows.npu(), table.npu()
+    graph, result = captured(lambda: torch.nn.functional.embedding_bag(*on_device, mode="sum"))
+    graph.replay()
+    assert result.tolist() == table[rows].sum(1).tolist()

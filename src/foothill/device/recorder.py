@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ from foothill.runtime.program import written_views
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 from foothill.runtime.storage import is_tiled
-from foothill.runtime.tape import AtenCall, Slot, SlotKind, Tape, TapeBuilder, View
+from foothill.runtime.tape import AtenCall, Slot, SlotKind, Step, Tape, TapeBuilder, View
 
 aten = torch.ops.aten
 _OVERWRITE = (aten.copy_, aten.fill_, aten.zero_)
@@ -68,6 +68,7 @@ class Recorder:
         self._began = native().now()
         self._outside: list[captured.Outside] = []
         self._pieces_run = 0
+        self._unread: set[Slot] = set()  # results of torch's kernels
 
     def add(self, call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would return."""
@@ -102,7 +103,7 @@ class Recorder:
                 buffer.slot.kind = SlotKind.CONSTANT
                 buffer.slot.tensor = captured.bytes_of(storage)
         for piece in self._pieces:
-            piece.builder.steps[:] = map(writing_in_place, piece.builder.steps)
+            piece.builder.steps[:] = map(writing_in_place, map(self._without_unwanted, piece.builder.steps))
             piece.run = Replay(piece.builder.finish(()), self.device, raw=True)
         return self.items
 
@@ -129,6 +130,13 @@ class Recorder:
                 found[slot in written].append(slot.tensor)
         return found
 
+    def _without_unwanted(self, step: Step) -> Step:
+        """torch predicts some side results wrongly, which must not matter when nothing can read them."""
+        if not isinstance(step, AtenCall):
+            return step
+        unwanted = [view for view in step.results if view and view.slot in self._unread and view.slot.tensor is None]
+        return replace(step, results=tuple(None if view in unwanted else view for view in step.results))
+
     def _resolved(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tape's views have no conjugate or negative bit, so apply those first."""
         if tensor.is_conj():
@@ -143,6 +151,7 @@ class Recorder:
             self._note_outside(tensor)
         if not known or is_tiled(tensor) or storage.nbytes() != buffer.slot.nbytes:
             buffer.kept = storage  # its values or its format come from outside the tapes
+        self._unread.discard(buffer.slot)
         buffer.shared |= buffer.piece is not self._pieces[-1]
         return View(buffer.slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
@@ -210,6 +219,7 @@ class Recorder:
                 results.append(None)
                 return None if stand_in is None else originals[id(stand_in)][1]
             results.append(view := builder.result(stand_in.dtype, stand_in.shape, stand_in.stride()))
+            self._unread.add(view.slot)
             return self._materialise(view, {})
 
         returned = tree_map_only((torch.Tensor, type(None)), real, predicted) if op._schema.returns else ()
