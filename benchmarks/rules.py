@@ -5,9 +5,9 @@ import statistics
 import sys
 import time
 
-import mindiesd
 import torch
 import torch_npu  # noqa: F401
+from mindiesd.offload import enable_offload
 
 from benchmarks.harness import Case, check, duration, print_table, selected, settings
 from foothill.runtime import interception
@@ -74,7 +74,7 @@ def _prefetch_stream(model, x):
 
 def _offload(model, x):
     model = copy.deepcopy(model)
-    mindiesd.enable_offload(model, model.layers, min_reserved_blocks_count=1)
+    enable_offload(model, model.layers, min_reserved_blocks_count=1)
 
     def offload():
         return model(x).sum().item()
