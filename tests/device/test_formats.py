@@ -170,7 +170,7 @@ def test_a_formatted_parameter_trains_and_keeps_its_format(kind):
     assert torch.equal(formatted.weight, plain.weight)
 
 
-def test_save_and_deepcopy_keep_values_and_sharing():
+def test_save_and_deepcopy_keep_values_format_and_sharing():
     x = torch.randn(3, 17, 5)
     whole = cast(x, 29)
     file = io.BytesIO()
@@ -179,9 +179,31 @@ def test_save_and_deepcopy_keep_values_and_sharing():
     assert torch.equal(pickle.loads(pickle.dumps(whole)).cpu(), x)
     for first, second in (torch.load(file), copy.deepcopy([whole, whole[1].t()])):
         assert torch.equal(first.cpu(), x) and torch.equal(second.cpu(), x[1].t())
+        assert torch_npu.get_npu_format(first) == torch_npu.get_npu_format(second) == 29
         second.zero_()
         assert not first[1].any()
         assert torch.equal(torch_npu.npu_format_cast(first[2], 29).cpu(), x[2])
+
+
+@pytest.mark.parametrize("code", [1, 2, 3, 4, 29])
+def test_a_saved_parameter_keeps_its_format_on_the_device_and_loads_on_the_host(code):
+    x, file = torch.randn(2, 3, 4, 5), io.BytesIO()
+    weight = torch.nn.Parameter(cast(x, code))
+    torch.save(weight, file)
+    loaded, on_host = (torch.load(io.BytesIO(file.getvalue()), map_location=place) for place in (None, "cpu"))
+    for other in (loaded, copy.deepcopy(weight.data), weight.new_empty(0).set_(weight.data)):
+        assert torch_npu.get_npu_format(other) == torch_npu.get_npu_format(weight) and torch.equal(other.cpu(), x)
+    assert torch.equal(on_host, x) and loaded.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "message"),
+    [("FRACTAL_NZ", "64/64/", "cannot hold"), ("FRACTAL_NZ", "-4/-4/", "not valid"), ("TILES", "4/4/", "not valid")],
+)
+def test_a_file_with_an_impossible_format_is_refused(name, sizes, message):
+    metadata = {f"npu_format_/{name}": True, f"base_sizes_/{sizes}": True}
+    with pytest.raises(RuntimeError, match=message):
+        torch._utils.set_tensor_metadata(torch.ones(4, 4, device="npu"), metadata)
 
 
 def test_a_tape_reads_and_writes_formatted_inputs():

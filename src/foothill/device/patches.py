@@ -9,7 +9,7 @@ from torch.distributed import BackendConfig
 from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.dlpack import DLDeviceType
 
-from foothill.device import data_parallel
+from foothill.device import data_parallel, saving
 from foothill.runtime.storage import is_tiled
 
 _stock_dlpack_device = torch.Tensor.__dlpack_device__
@@ -25,6 +25,7 @@ def install() -> None:
     torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign, assignment]
     for function in data_parallel.FUNCTIONS:
         setattr(torch._C, function.__name__, function)
+    saving.install()
     BackendConfig.__init__ = _configure_backends  # type: ignore[method-assign, assignment]
 
 

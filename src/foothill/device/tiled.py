@@ -87,6 +87,21 @@ def convert(tensor: Tensor, name: Format) -> Tensor:
     return native().with_storage(tensor, tiles)
 
 
+def adopt_record(tensor: Tensor, record: Record) -> None:
+    """Puts a storage of plain values into the record's format, in place, so that all its views follow."""
+    needed, held = record.numel * record.item_bytes, _nbytes(tensor)
+    if is_tiled(tensor):  # for an earlier view
+        return
+    if needed > held:
+        raise RuntimeError(f"a storage of {held} bytes cannot hold shape {list(record.sizes)} in {record.format}")
+    if not record.tiled:
+        set_record(tensor, record)
+    elif needed and held <= record.layout.numel * record.item_bytes:  # or else some of its values would be lost
+        (tiles,) = _tile_tape(record, tensor.device)(native().bytes_of(tensor)[:needed])
+        set_record(tiles, record)
+        native().swap_memory(tensor, tiles)
+
+
 def _storage_shape(tensor: Tensor, record: Record) -> tuple[int, ...] | None:
     """The shape of the contiguous tensor that fills this one's storage, if there is one."""
     nbytes = _nbytes(tensor)
