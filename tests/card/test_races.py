@@ -1,16 +1,20 @@
 # ruff: noqa: E702
+import contextlib
 import copy
 import gc
 import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import pypto
 import pytest
 import torch
-import torch_npu  # noqa: F401
+import torch_npu
 
 import foothill
-from foothill.card import faults
+from foothill.card import faults, lines
 from foothill.device.regions import Region
 
 
@@ -169,6 +173,141 @@ def test_a_race_inside_a_capture_is_found_and_a_replay_is_ordered_like_other_wor
         graph.replay()
     with breaks("stream-race"):
         y.sum()
+
+
+def captured(body):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        result = body()
+    return graph, result
+
+
+def on_side(body):
+    with torch.npu.stream(torch.npu.Stream()):
+        return body()
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("capture", [True, False])
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_graph_races_with_a_part_of_a_tensor_that_it_takes_whole(writes, capture, whole, breaks):
+    def body(x):
+        part = x if whole else x[:2]
+        return part.add_(1) if writes else part * 2
+
+    torch._dynamo.reset()
+    x = settled(4)
+    captured(lambda: body(x))[0].replay() if capture else torch.compile(body, fullgraph=True)(x)
+    with breaks("stream-race") if whole else contextlib.nullcontext():
+        on_side(x[2:].sum if writes else x[2:].zero_)
+
+
+def test_two_replays_race_on_a_result_but_not_as_turns_of_one_graph(breaks):
+    x = settled(4)
+    producer, y = captured(lambda: x * 2)
+    consumer, _ = captured(y.sum)
+    on_side(producer.replay)
+    producer.replay()
+    with breaks("stream-race"):
+        on_side(consumer.replay)
+
+
+@pytest.mark.filterwarnings("ignore::pypto.TileShapeWarning")
+def test_pypto_kernels_race_on_an_argument_that_one_fills(breaks):
+    @pypto.jit
+    def copy_rows(x, out, first: pypto.SymbolicScalar):
+        for row in pypto.loop(2):
+            out[first + row] = x[row] + 1
+
+    @pypto.jit
+    def fill(x, out):
+        for row in pypto.loop(4):
+            out[row] = x[row] + 1
+
+    x, out, last = settled(4, 8), settled(4, 8), settled(4, 8)
+    copy_rows(x, out, 0)
+    on_side(lambda: copy_rows(x, out, 2))
+    torch.npu.synchronize()
+    fill(x, out)
+    with breaks("stream-race"):
+        on_side(lambda: fill(out, last))
+
+
+def test_a_compiled_graph_does_not_race_on_a_shape_or_on_a_shared_weight():
+    model = torch.compile(lambda x, weight: torch.ones_like(x) + weight, fullgraph=True)
+    x, weight = settled(16, 16), torch_npu.npu_format_cast(settled(16, 16), 29)
+    torch.npu.synchronize()
+    model(x.add_(1), weight)
+    assert on_side(lambda: model(x, weight).sum().item()) == 512
+
+
+@pytest.mark.parametrize("replay_first", [True, False])
+def test_an_external_event_orders_a_replay(replay_first, breaks):
+    x, filled = settled(4), torch.npu.ExternalEvent()
+    graph, y = captured(lambda: (filled.wait(), filled.reset(), x * 2)[-1])
+    steps = [lambda: on_side(lambda: (x.add_(1), filled.record())), lambda: (graph.replay(), done.record())]
+    done = torch.npu.Event()
+    for step in steps[::-1] if replay_first else steps:
+        step()
+    assert on_side(lambda: (done.wait(), y.tolist())[-1]) == [4.0] * 4
+    torch.npu.synchronize()
+    graph.replay()
+    on_side(filled.record)
+    with breaks("stream-race"):
+        on_side(y.sum)
+
+
+def test_a_graphs_memory_does_not_go_back_to_the_stream_that_captured_it():
+    x, side, graph = settled(4), torch.npu.Stream(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph, stream=side):
+        y = x * 2
+    graph.replay()
+    del graph, y
+    gc.collect()
+    with torch.npu.stream(side):
+        assert (x * 3).sum().item() == 12
+
+
+@pytest.mark.parametrize("empty_cache", [torch.npu.empty_cache, torch.accelerator.empty_cache])
+def test_emptying_the_cache_waits_for_the_device(empty_cache):
+    x = settled(4)
+    y = on_side(x.neg)
+    del x
+    empty_cache()
+    assert (y + 1).tolist() == [0.0] * 4
+
+
+def test_one_call_reports_each_kind_of_race(keep_going):
+    x = settled(4)
+    y = on_side(x.neg)
+    del x
+    with keep_going() as found:
+        y + 1
+    assert {fault.rule.name for fault in found} == {"stream-race", "missing-record-stream"}
+
+
+def test_threads_with_their_own_streams_raise_no_alarm():
+    weight = settled(8, 8)
+
+    def serve(side):
+        for _ in range(50):
+            doubled = weight * 2
+            doubled.sum().item()
+            with torch.npu.stream(side):
+                product = doubled @ weight
+                host = product.to("cpu", non_blocking=True)
+            side.synchronize()
+            assert host.sum() == product.sum().item() == 1024
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, [torch.npu.Stream() for _ in range(4)]))
+
+
+def test_ctrl_c_while_a_line_is_noted_reaches_the_program(monkeypatch):
+    x = settled(4)
+    with torch.npu.stream(torch.npu.Stream()), pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+        patch.setattr(lines, "_owner", mock.Mock(side_effect=KeyboardInterrupt))
+        x.neg()
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,9 @@ def double(requests, answers, received):
 
 if __name__ == "__main__":
     assert not {"llvmlite", "torch._dynamo", "sympy"} & sys.modules.keys()
+    staged = torch.ones(2, device="npu:1").to("cpu", non_blocking=True)
+    torch.npu.current_stream(2).wait_stream(torch.npu.current_stream(1))  # before any other stream exists
+    assert staged.to("npu:2", non_blocking=True).tolist() == [1, 1]
     torch.Generator("npu"), torch.Stream("npu"), torch.Event("npu").record()
     assert torch.ones(2).pin_memory().is_pinned()
 

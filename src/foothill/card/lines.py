@@ -26,7 +26,15 @@ _lock = threading.RLock()
 
 
 def current() -> str:
-    return describe((frame.f_code.co_filename, frame.f_lineno) for frame in _frames())
+    return describe(_lines_outside_plumbing())
+
+
+def _lines_outside_plumbing() -> Iterator[tuple[str, int]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _owner(file := frame.f_code.co_filename) is not _Owner.PLUMBING:  # a line's number is slow to find
+            yield file, frame.f_lineno
+        frame = frame.f_back
 
 
 def describe(stack: Iterable[tuple[str, int]]) -> str:

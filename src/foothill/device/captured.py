@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foothill.card import faults, rules
+from foothill.runtime.glue import native
 
 _OUR_REFERENCES = 2  # to a storage: its Python object, and the one tensor that `bytes_of` shares between all graphs
 _holders: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -29,9 +30,10 @@ def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return holder
 
 
-def mark_as_graphs(storage: torch.UntypedStorage) -> None:
+def mark_as_graphs(tensor: Tensor) -> None:
     """The card keeps what a capture allocates in the graph's pool, where nothing else can take it."""
-    vars(storage)["_in_graph_pool"] = True
+    vars(tensor.untyped_storage())["_in_graph_pool"] = True
+    native().keep_from_streams(tensor)
 
 
 def is_graphs(storage: torch.UntypedStorage) -> bool:

@@ -8,10 +8,9 @@ from foothill.device import options, races
 from foothill.device.records import record_of
 from foothill.runtime.glue import native
 from foothill.runtime.plans import Sign, Trait
+from foothill.runtime.schemas import picks_elements
 
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-# Their indices or lengths pick the elements, so two streams may safely share the rest of an argument.
-_PICK_ELEMENTS = ("index", "scatter", "gather", "embedding", "take", "put", "masked")
 
 
 def install() -> None:
@@ -42,8 +41,7 @@ def ordering_traits(op: OpOverload) -> Trait:
         traits |= Trait.WAITS_FOR_MASK
     elif _WAITING_TAGS.intersection(op.tags) or checks.falls_back(op):
         traits |= Trait.WAITS
-    may_use_cache = op.namespace != "aten" and (op._schema.is_mutable or "attention" in name)
-    if may_use_cache or any(word in name for word in _PICK_ELEMENTS):
+    if picks_elements(op):
         traits |= Trait.PARTIAL
     return traits
 

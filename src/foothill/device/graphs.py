@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch._ops import OpOverload
 
 from foothill.card import faults, rules
 from foothill.device import captured, options, queues, races, streams
-from foothill.device.queues import Item, RecordingQueue
-from foothill.device.streams import StreamState
+from foothill.device.queues import Item, RecordingQueue, Wait
+from foothill.device.recorder import Piece
+from foothill.device.streams import Stamp, StreamState
 from foothill.runtime.schemas import in_order, leaves
 from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import Tape
@@ -105,8 +107,7 @@ class Graph:
         self.items: list[Item] | None = None
         self.device = 0
         self._outside: list[captured.Outside] = []
-        self._read: list[torch.Tensor] = []
-        self._written: list[torch.Tensor] = []
+        self._replayed_on: StreamState | None = None
         self._capture: _Capture | None = None
         self._auto_tasks: list[_AutoTask] | None = None
 
@@ -139,7 +140,6 @@ class Graph:
                 faults.report(rules.CAPTURE_UNJOINED, f"the capture ended with work on {stream} that was never joined")
         self.items = items
         self._outside = capture.recorder.outside()
-        self._read, self._written = capture.recorder.constants()
 
     def replay(self) -> None:
         if self.items is None:
@@ -148,14 +148,22 @@ class Graph:
         if stream.is_capturing:
             faults.report(rules.CAPTURE_REPLAY, "a graph cannot be replayed during a capture")
         captured.check_alive(self._outside)
-        races.note("a graph's replay", stream, True, self._read, self._written)
-        queues.launch(stream, self.items)
+        if stream.is_capturing:
+            queues.launch(stream, self.items)
+            return
+        # Nothing shows that the card lets two replays of one graph overlap, so they are taken not to race.
+        earlier, self._replayed_on = self._replayed_on or stream, stream
+        if earlier is not stream and earlier.queue is None:
+            streams.wait_for_stream(stream, earlier)
+        work = streams.stamp(stream)
+        items = [item if isinstance(item, Wait) else partial(_run_noted, work, item) for item in self.items]
+        queues.launch(stream, items)
 
     def reset(self) -> None:
         if self._capture is not None:
             self._capture.close()
-        self.items = self._capture = self._auto_tasks = None
-        self._outside, self._read, self._written = [], [], []
+        self.items = self._capture = self._auto_tasks = self._replayed_on = None
+        self._outside = []
 
     def update(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Issue each task again on the current stream. One mapping serves all the tasks, or each has its own."""
@@ -168,6 +176,14 @@ class Graph:
             )
         for position, task in enumerate(tasks):
             task.reissue(changes[position % len(changes)], queues.current_stream(self.device))
+
+
+def _run_noted(work: Stamp, item: Callable[[], Any]) -> None:
+    """An item is judged only when it runs, since a wait for an external event may come before it."""
+    for part in item.items if isinstance(item, TaskGroup) else (item,):
+        if isinstance(part, Piece):
+            races.note("a graph's replay", work, part.tensors, part.touches)
+        part()
 
 
 def begin_task_group(stream: StreamState) -> None:
@@ -205,7 +221,7 @@ def end_update(stream: StreamState) -> None:
 
 
 def _without_waits(items: list[Item]) -> list[Any]:
-    if any(isinstance(item, queues.Wait) for item in items):
+    if any(isinstance(item, Wait) for item in items):
         raise RuntimeError("a task group cannot hold a wait for an event: put the wait before the group")
     return items
 

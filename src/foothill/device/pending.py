@@ -1,7 +1,7 @@
 """Guards pinned host memory while a non_blocking copy to or from it may still be running.
 
 The tensor that the copy was given, its base and the views made from them take on the class `PendingTensor` until the
-host has waited. A small source is also checksummed, which catches writes through any other alias.
+host has waited. A small source is also kept and compared, which catches writes through any other alias.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,10 +25,10 @@ from foothill.device.regions import Region
 from foothill.device.streams import Stamp, StreamState
 from foothill.runtime.glue import never_compiled
 from foothill.runtime.modes import ThreadMode
-from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.schemas import in_order, leaves, touches_values, written_arguments
 
 MOST_COPIES = 64  # kept for a buffer
-MOST_CHECKSUMMED = 256 << 10  # bytes
+MOST_COMPARED = 256 << 10  # bytes
 _READ_WITHOUT_OPERATORS = {Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
 
 
@@ -39,7 +38,7 @@ class _Copy:
     region: Region
     to_host: bool
     line: str
-    checksum: int | None = None
+    snapshot: bytes | None = None
 
 
 @dataclass(eq=False)
@@ -50,14 +49,19 @@ class _Buffer:
     copies: dict[tuple[object, ...], _Copy] = field(default_factory=dict)
     guarded: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
 
-    def checksum(self, region: Region) -> int | None:
+    def snapshot(self, region: Region) -> bytes | None:
         storage, nbytes = self.storage(), region.end - region.start
-        if storage is None or region.end > storage.nbytes() or nbytes > MOST_CHECKSUMMED:
+        if storage is None or region.end > storage.nbytes() or nbytes > MOST_COMPARED:
             return None
-        return zlib.crc32((ctypes.c_char * nbytes).from_address(storage.data_ptr() + region.start))
+        return ctypes.string_at(storage.data_ptr() + region.start, nbytes)
 
     def was_overwritten(self, copy: _Copy) -> bool:
-        return copy.checksum is not None and self.checksum(copy.region) not in (None, copy.checksum)
+        return copy.snapshot is not None and self.snapshot(copy.region) not in (None, copy.snapshot)
+
+    def guard(self, tensor: Tensor | None) -> None:
+        if type(tensor) is Tensor:
+            tensor.__class__ = PendingTensor
+            self.guarded[id(tensor)] = tensor
 
     def release(self) -> None:
         _buffers.discard(self)
@@ -88,18 +92,18 @@ def start(target: Tensor, source: Tensor, stream: StreamState) -> None:
     copy = _Copy(streams.stamp(stream), Region.of(host), to_host, lines.current())
     overwritten = None
     for earlier in buffer.copies.values():
-        if earlier.checksum is not None and earlier.region.overlaps(copy.region):
+        if earlier.snapshot is not None and earlier.region.overlaps(copy.region):
             overwritten = earlier if buffer.was_overwritten(earlier) else overwritten
-            earlier.checksum = None
-    copy.checksum = None if to_host else buffer.checksum(copy.region)
+            earlier.snapshot = None
+    copy.snapshot = None if to_host else buffer.snapshot(copy.region)
     buffer.copies.pop(key := (stream, copy.region, to_host), None)
     buffer.copies[key] = copy
     if len(buffer.copies) > MOST_COPIES:
         del buffer.copies[next(iter(buffer.copies))]
     _buffers.add(buffer)
-    streams.track_host_waits()
-    _guard(host)
-    _guard(host._base)
+    streams.see_host_waits()
+    buffer.guard(host)
+    buffer.guard(host._base)
     _report_overwritten(overwritten)
 
 
@@ -108,7 +112,7 @@ def expect_writes(targets: Sequence[Tensor]) -> None:
     for target in targets:
         if (buffer := _buffer_of(target)) is not None:
             for copy in buffer.copies.values():
-                copy.checksum = None
+                copy.snapshot = None
 
 
 def finish_seen() -> None:
@@ -146,8 +150,7 @@ def _buffer_of(value: Any) -> _Buffer | None:
 
 def _guard(value: Any) -> None:
     if type(value) is Tensor and (buffer := _buffer_of(value)) is not None:
-        value.__class__ = PendingTensor
-        buffer.guarded[id(value)] = value
+        buffer.guard(value)
 
 
 def _check(tensor: Any, writes: bool, operation: str) -> None:
@@ -160,7 +163,7 @@ def _check(tensor: Any, writes: bool, operation: str) -> None:
         copy for copy in list(buffer.copies.values()) if (writes or copy.to_host) and copy.region.overlaps(region)
     ]
     for copy in clashes:
-        copy.checksum = None  # this is the report, and a better one
+        copy.snapshot = None  # this is the report, and a better one
     for copy in clashes[-1:]:
         rule, side = (rules.PENDING_COPY_READ, "target") if copy.to_host else (rules.PENDING_COPY_WRITE, "source")
         what = f"{operation} {'writes' if writes else 'reads'} the {side} of a non_blocking copy before a synchronise"
@@ -194,18 +197,11 @@ class PendingTensor(Tensor):
 class _HostAccesses(ThreadMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _touches_values(op) and not _is_transfer(op, args, kwargs):
+        if touches_values(op) and not _is_transfer(op, args, kwargs):
             written = written_arguments(op, in_order(op, args, kwargs)) if op._schema.is_mutable else []
             for item in leaves((args, *kwargs.values())):
                 _check(item, any(item is target for target in written), op.name())
         return op(*args, **kwargs)
-
-
-def _touches_values(op: OpOverload) -> bool:
-    name = op._opname
-    if op.is_view or torch.Tag.inplace_view in op.tags or name.endswith("_like"):
-        return False
-    return not name.startswith(("new_", "is_pinned", "is_same_size", "is_set_to", "_has_compatible", "sym_"))
 
 
 def _is_transfer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

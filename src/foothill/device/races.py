@@ -16,9 +16,10 @@ from torch import Tensor
 from foothill.card import faults, lines, rules
 from foothill.device import pending, streams
 from foothill.device.regions import Region
-from foothill.device.streams import StreamState
-from foothill.runtime.glue import HOOKS, native, never_compiled
+from foothill.device.streams import Stamp, StreamState
+from foothill.runtime.glue import HOOKS, native
 from foothill.runtime.locks import fork_safe_lock
+from foothill.runtime.tape import Touch
 
 NOTED_CALLS = 100_000  # on the default streams, whose lines are noted after a second stream is made or used
 _MOST_DEVICES = 16  # as in the glue's `stream_key`
@@ -63,8 +64,7 @@ class _Access(NamedTuple):
 
 
 def install() -> None:
-    HOOKS.update(used=_after_call, capture_number=_capture_number)
-    native().number_lines_with(never_compiled(lines.number_of))
+    HOOKS.update(used=_after_call, capture_number=_capture_number, line_number=lines.number_of)
     streams.on_new_stream.append(lambda: _note_lines(NOTED_CALLS))
     streams.on_host_wait.append(_finish_copies)
     streams.needs_host_waits.append(pending.exists)
@@ -82,12 +82,9 @@ def record_stream(tensor: Tensor, stream: StreamState) -> None:
     native().record_stream(tensor, stream.device, stream.id)
 
 
-def note(
-    operator: str, stream: StreamState, is_partial: bool, read: Sequence[Tensor], written: Sequence[Tensor]
-) -> None:
-    """Notes work that the glue does not see, and reports it if it races."""
-    tensors = (*written, *read)
-    native().use(operator, stream.device, stream.id, is_partial, tensors, len(written))
+def note(operator: str, work: Stamp, tensors: tuple[Tensor, ...], touches: tuple[Touch, ...]) -> None:
+    """Notes work that the glue does not see, and reports it if it races. It must follow its stream's waits."""
+    native().use(operator, work.stream.device, work.stream.id, work.epoch, tensors, touches)
 
 
 def _note_lines(calls: int) -> None:
@@ -111,8 +108,7 @@ def _after_call(device: int, waits: bool, copied: Sequence[Tensor], *met: tuple[
             streams.synchronize_stream(stream)
         elif stream.queue is None and copied:
             pending.start(*copied, stream)
-    if race := next(filter(None, reversed(found)), None):
-        rule, what, earlier_line = race
+    for rule, what, earlier_line in {race[0].name: race for race in found if race}.values():  # the latest of each kind
         faults.report(rule, what, earlier_line=earlier_line)
 
 

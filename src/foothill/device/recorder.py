@@ -6,7 +6,7 @@ holds become the tapes' constants, and the rest become temporaries, whose memory
 
 from __future__ import annotations
 
-import itertools
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,9 +26,9 @@ from foothill.runtime.out_variants import writing_in_place
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.program import written_views
 from foothill.runtime.replay import Replay
-from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.schemas import in_order, leaves, touches_every_element, written_arguments
 from foothill.runtime.storage import is_tiled
-from foothill.runtime.tape import AtenCall, Slot, SlotKind, Step, Tape, TapeBuilder, View
+from foothill.runtime.tape import AtenCall, Slot, SlotKind, Step, Tape, TapeBuilder, Touch, View, may_overlap
 
 aten = torch.ops.aten
 _OVERWRITE = (aten.copy_, aten.fill_, aten.zero_)
@@ -44,6 +44,20 @@ class Piece:
 
     builder: TapeBuilder = field(default_factory=TapeBuilder)
     run: Callable[[], Any] = tuple
+    used: dict[Slot, Touch] = field(default_factory=lambda: collections.defaultdict(lambda: Touch.NONE))
+    # Once it is finished: the bytes on the device that outlive it, and what it does to each.
+    tensors: tuple[torch.Tensor, ...] = ()
+    touches: tuple[Touch, ...] = ()
+
+    def finish(self, device: torch.device) -> None:
+        self.run = Replay(self.builder.finish(()), device, raw=True)
+        written = {view.slot for view in written_views(self.builder.steps)}
+        kept = {slot: slot.tensor for slot in self.used if slot.tensor is not None and slot.tensor.device == device}
+        self.tensors = tuple(kept.values())
+        self.touches = tuple(
+            Touch.WRITES | self.used[slot] if slot in written else self.used[slot] & Touch.READS_ALL or Touch.READS
+            for slot in kept
+        )
 
     def __call__(self) -> None:
         self.run()
@@ -76,8 +90,24 @@ class Recorder:
             self._pieces.append(Piece())
             self.items.append(self._pieces[-1])
         if isinstance(call, Tape):
-            return self._inline(call, call.outputs, args)
-        written = written_arguments(call, in_order(call, args, kwargs))
+            result = self._inline(call, call.outputs, args)
+            for tensor, view in zip(args, call.inputs, strict=True):
+                self._note_touch(tensor, view.slot.surely)
+        else:
+            written = written_arguments(call, in_order(call, args, kwargs))
+            result = self._add_operator(call, args, kwargs, written)
+            for tensor in _tensors(args, kwargs) if touches_every_element(call) else ():
+                is_written = any(tensor is target for target in written)
+                self._note_touch(tensor, Touch.WRITES_ALL if is_written else Touch.READS_ALL)
+        given = {tensor.untyped_storage()._cdata for tensor in _tensors(args, kwargs)}
+        for tensor in _tensors((result,), {}):
+            if tensor.untyped_storage()._cdata not in given:
+                self._note_touch(tensor, Touch.WRITES_ALL)
+        return result
+
+    def _add_operator(
+        self, call: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[torch.Tensor]
+    ) -> Any:
         if call.overloadpacket is not aten.copy_:
             args, kwargs = tree_map_only(torch.Tensor, _by_value_if_on_host, (args, kwargs))
         if any(tensor.is_conj() or tensor.is_neg() for tensor in written):
@@ -104,7 +134,7 @@ class Recorder:
                 buffer.slot.tensor = captured.bytes_of(storage)
         for piece in self._pieces:
             piece.builder.steps[:] = map(writing_in_place, map(self._without_unwanted, piece.builder.steps))
-            piece.run = Replay(piece.builder.finish(()), self.device, raw=True)
+            piece.finish(self.device)
         return self.items
 
     def run_so_far(self) -> None:
@@ -116,19 +146,15 @@ class Recorder:
 
     def outside(self) -> list[captured.Outside]:
         """The memory that a finished recording uses and the program must keep."""
-        for tensor in itertools.chain(*self.constants()):
+        for tensor in (tensor for piece in self._pieces for tensor in piece.tensors):
             if (native().born(tensor) or 0) >= self._began:
-                captured.mark_as_graphs(tensor.untyped_storage())
+                captured.mark_as_graphs(tensor)
         return [memory for memory in self._outside if not captured.is_graphs(memory.storage)]
 
-    def constants(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The bytes on the device that a finished recording only reads, and those that it writes."""
-        written = {view.slot for piece in self._pieces for view in written_views(piece.builder.steps)}
-        found: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
-        for slot in (buffer.slot for buffer in self._buffers.values()):
-            if slot.tensor is not None and slot.tensor.device == self.device and slot.tensor.numel():
-                found[slot in written].append(slot.tensor)
-        return found
+    def _note_touch(self, tensor: torch.Tensor, touch: Touch) -> None:
+        """A replay knows only whole storages, so what is done to all of a smaller view is done to a part."""
+        if (buffer := self._buffers.get(tensor.untyped_storage()._cdata)) is not None:
+            self._pieces[-1].used[buffer.slot] |= touch if _fills_storage(tensor) else Touch.NONE
 
     def _without_unwanted(self, step: Step) -> Step:
         """torch predicts some side results wrongly, which must not matter when nothing can read them."""
@@ -153,6 +179,7 @@ class Recorder:
             buffer.kept = storage  # its values or its format come from outside the tapes
         self._unread.discard(buffer.slot)
         buffer.shared |= buffer.piece is not self._pieces[-1]
+        self._pieces[-1].used.setdefault(buffer.slot, Touch.NONE)
         return View(buffer.slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def _note_outside(self, tensor: torch.Tensor) -> None:
@@ -168,9 +195,7 @@ class Recorder:
     def _note_overwritten(self, tensor: torch.Tensor) -> None:
         """`torch.empty` is never seen here, but a storage that is first written whole can be a temporary too."""
         storage = tensor.untyped_storage()
-        by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        whole = tensor.nbytes == storage.nbytes() and tensor.permute(by_stride).is_contiguous()
-        if whole and storage._cdata not in self._buffers and _is_only_owner(tensor):
+        if _fills_storage(tensor) and storage._cdata not in self._buffers and _is_only_owner(tensor):
             self._track(storage, Slot(SlotKind.FRESH, storage.nbytes()))
             self._note_outside(tensor)
 
@@ -262,6 +287,10 @@ class Recorder:
 
 def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return [item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)]
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and not may_overlap(tensor.shape, tensor.stride())
 
 
 def _by_value_if_on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -29,6 +29,8 @@ class Region(NamedTuple):
 
     @property
     def end(self) -> int:
+        if self.strides == (1,):
+            return self.start + self.shape[0]
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.start + reach + 1 if all(self.shape) else self.start
 

@@ -187,7 +187,13 @@ def wait_for_stream(later: StreamState, earlier: StreamState) -> None:
     wait(event, later)
 
 
-def track_host_waits() -> None:
+def see_host_waits() -> None:
+    """For when one of `needs_host_waits` has just begun to say so."""
+    with _lock:
+        native().track(True)
+
+
+def _track_host_waits() -> None:
     """The glue notes a wait for a default stream by itself, unless the host would learn of other work from it."""
     with _lock:
         defaults = (state(device, DEFAULT_STREAM) for device in range(native().device_count()))
@@ -240,6 +246,11 @@ def _answer_torch(action: str, device: int, stream_id: int, token: list[int] | N
     if action == "synchronize_device":
         synchronize_device(device)
         return None
+    if action == "synchronize_devices":
+        if not _open_queues:
+            for index in range(native().device_count()):
+                synchronize_device(index)
+        return None
     event = EventState() if token is None else _unpack(token)
     if action == "query_event":
         return query_event(event)
@@ -288,7 +299,7 @@ def _host_learns(clock: Clock) -> None:
     _merge(_host_seen, clock)
     for listener in on_host_wait:
         listener()
-    track_host_waits()
+    _track_host_waits()
 
 
 HOOKS.update(new_stream=next_stream_id, stream=_answer_torch)

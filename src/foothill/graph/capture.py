@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +14,13 @@ from foothill.graph.checking import Checked
 from foothill.graph.composition import inlined_compositions
 from foothill.graph.lower import lower_trace
 from foothill.graph.options import Options
+from foothill.graph.results import Layout
 from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import Symbol, Trace, find, layout_of, record, replace
 from foothill.kernel.target import for_device
 from foothill.runtime.replay import Replay
-from foothill.runtime.tape import TapeBuilder, View
+from foothill.runtime.schemas import touches_every_element
+from foothill.runtime.tape import TapeBuilder, Touch, View, may_overlap
 
 
 class Stuck(Exception):
@@ -89,6 +92,18 @@ def _evaluate(module: fx.GraphModule, node: fx.Node, args: Sequence[Any], kwargs
     return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
 
 
+def _mark_whole_inputs(trace: Trace, inputs: Sequence[View]) -> None:
+    """Finds the inputs that some call takes whole, so that any part of them can race with the graph."""
+    for call in trace.calls:
+        for symbol in find((call.args, call.kwargs), Symbol) if touches_every_element(call.op) else ():
+            if symbol.storage < len(inputs) and _has_every_element(symbol.layout, view := inputs[symbol.storage]):
+                view.slot.surely |= Touch.WRITES_ALL if symbol in call.written else Touch.READS_ALL
+
+
+def _has_every_element(layout: Layout, view: View) -> bool:
+    return layout.dtype == view.dtype and math.prod(layout.shape) == view.numel and not may_overlap(*layout[1:3])
+
+
 def make_runner(
     trace: Trace, tensors: Sequence[torch.Tensor], device: torch.device, options: Options, in_python: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -102,6 +117,7 @@ def make_runner(
         for symbol in call.written:
             if symbol.storage < len(tensors):
                 builder.inputs[symbol.storage].slot.is_weight = False
+    _mark_whole_inputs(trace, builder.inputs)
     with for_device(device):
         views: list[View] = find(lower_trace(builder, trace, builder.inputs, options), View)
     symbols: list[Symbol] = find(trace.result, Symbol)

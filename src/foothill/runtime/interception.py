@@ -24,6 +24,9 @@ class HiddenFrom(enum.IntFlag):
     ALL = 3
 
 
+_BY_VALUE = tuple(map(HiddenFrom, range(HiddenFrom.ALL + 1)))  # making a flag takes a microsecond
+
+
 def add_interceptor(interceptor: Interceptor) -> None:
     _interceptors.append(interceptor)
     native().intercept(True)
@@ -37,12 +40,13 @@ def remove_interceptor(interceptor: Interceptor) -> None:
 @contextlib.contextmanager
 def internal(hidden: HiddenFrom = HiddenFrom.ALL) -> Iterator[HiddenFrom]:
     """Marks this thread's calls inside the block as foothill's own. Yields what they were hidden from before."""
-    previous = native().exchange_hidden(hidden)
-    native().exchange_hidden(previous | hidden)
+    exchange = native().exchange_hidden
+    previous = exchange(hidden)
+    exchange(previous | int(hidden))
     try:
-        yield HiddenFrom(previous)
+        yield _BY_VALUE[previous]
     finally:
-        native().exchange_hidden(previous)
+        exchange(previous)
 
 
 def offer(call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

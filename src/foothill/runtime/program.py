@@ -15,7 +15,19 @@ from foothill.runtime.backing import backing_of, lacks_kernel, on_gpu
 from foothill.runtime.glue import native
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.schemas import draws, has_kernel, in_order, leaves, written_arguments
-from foothill.runtime.tape import AtenCall, Derive, KernelCall, Scope, Slot, SlotKind, Step, Tape, TapeBuilder, View
+from foothill.runtime.tape import (
+    AtenCall,
+    Derive,
+    KernelCall,
+    Scope,
+    Slot,
+    SlotKind,
+    Step,
+    Tape,
+    TapeBuilder,
+    Touch,
+    View,
+)
 
 CPU = torch.device("cpu")
 _GIVEN, _ARENA, _OUTPUT, _LATER = range(4)  # Program::Slot::Kind
@@ -97,11 +109,13 @@ class _Encoder:
         self.uses: dict[Slot, list[int]] = {}  # first and last step
         self.filled: set[Slot] = set()  # RESULT and DERIVED slots, so far
         self.written: set[Slot] = set()
+        self.touched: set[Slot] = set()
         self.entries: list[int] = []  # the program holds them, which keeps its kernels loaded
         self.now = 0
 
     def encode(self, devices: Sequence[torch.device], returns: tuple[OpOverload, Sequence[Any]] | None) -> tuple:
         inputs = tuple(self._view(view) for view in self.tape.inputs)
+        self.touched.clear()  # a graph may want an input only for its shape
         steps = []
         for step in self.tape.steps:
             steps.append(self._step(step))
@@ -124,13 +138,13 @@ class _Encoder:
         for slot in self.numbers:
             begin, end = self.spans.get(slot, (0, 0))
             if slot.kind in (SlotKind.INPUT, SlotKind.CONSTANT):
-                slots.append((_GIVEN, begin, end, slot in self.written, self.device, self._constant(slot.tensor)))
+                slots.append((_GIVEN, begin, end, self._touch(slot), self.device, self._constant(slot.tensor)))
                 continue
             if begin < 0 or end > slot.nbytes:
                 raise ValueError(f"a tape touches bytes {begin} to {end} of a slot of {slot.nbytes}")
             kind = _ARENA if slot in offsets else _OUTPUT if slot.kind is SlotKind.FRESH else _LATER
             begin = offsets.get(slot, 0)
-            slots.append((kind, begin, begin + slot.nbytes, False, kept.get(slot, self.device), None))
+            slots.append((kind, begin, begin + slot.nbytes, Touch.NONE, kept.get(slot, self.device), None))
         schema = returns[0].name() if returns else None
         return self.device, arena_bytes, tuple(slots), inputs, tuple(map(tuple, steps)), outputs, schema, self.entries
 
@@ -140,7 +154,13 @@ class _Encoder:
         with interception.internal(), outside_the_call():
             return native().with_storage(tensor, native().bytes_of(tensor).to(self.device))
 
+    def _touch(self, slot: Slot) -> Touch:
+        if slot in self.written:
+            return Touch.WRITES | slot.surely
+        return slot.surely & Touch.READS_ALL or (Touch.READS if slot in self.touched else Touch.NONE)
+
     def _use(self, slot: Slot) -> int:
+        self.touched.add(slot)
         if slot not in self.numbers:
             if slot.kind is SlotKind.CONSTANT and not _is_plain(slot.tensor):
                 raise ValueError("a tape's constants must be plain npu or CPU tensors")

@@ -11,6 +11,7 @@ from foothill.runtime.glue import native
 
 # These update their running statistics, although their schemas do not say so.
 _UNDECLARED_WRITERS = {"aten::native_batch_norm", "aten::batch_norm_update_stats"}
+_PICK_ELEMENTS = ("index", "scatter", "gather", "embedding", "take", "put", "masked")
 _LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn)  # type: ignore[attr-defined]
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 
@@ -105,3 +106,22 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def touches_values(op: OpOverload) -> bool:
+    """False if it takes its tensors only for their shapes, types and places."""
+    name = op._opname
+    if op.is_view or torch.Tag.inplace_view in op.tags or name.endswith("_like"):
+        return False
+    return not name.startswith(("new_", "is_pinned", "is_same_size", "is_set_to", "_has_compatible", "sym_"))
+
+
+def picks_elements(op: OpOverload) -> bool:
+    """Whether indices or lengths may decide which elements of its arguments it touches."""
+    may_use_cache = op.namespace != "aten" and (op._schema.is_mutable or "attention" in op._opname)
+    return may_use_cache or any(word in op._opname for word in _PICK_ELEMENTS)
+
+
+@functools.cache
+def touches_every_element(op: OpOverload) -> bool:
+    return touches_values(op) and not picks_elements(op)

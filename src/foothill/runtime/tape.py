@@ -51,6 +51,16 @@ class SlotKind(enum.Enum):
     DERIVED = enum.auto()  # filled by a `Derive` step
 
 
+class Touch(enum.IntFlag):
+    """What some work does to a tensor. Two streams may safely share one that each touches only in part."""
+
+    NONE = 0
+    READS = 1
+    WRITES = 2
+    READS_ALL = 4  # it is sure to read every element
+    WRITES_ALL = 8
+
+
 @dataclass(eq=False)
 class Slot:
     """A block of memory whose address is known only at replay."""
@@ -59,6 +69,7 @@ class Slot:
     nbytes: int = 0  # of a FRESH or DERIVED slot
     tensor: torch.Tensor | None = None  # of a CONSTANT slot
     is_weight: bool = False  # likely to hold the same values at the next replay, so worth deriving from
+    surely: Touch = Touch.NONE  # of an input: READS_ALL and WRITES_ALL, where the tape's author knows them
 
 
 @dataclass(frozen=True)

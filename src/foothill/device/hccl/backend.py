@@ -24,6 +24,7 @@ from foothill.device.hccl.steps import Step
 from foothill.runtime import interception
 from foothill.runtime.backing import on_gpu
 from foothill.runtime.storage import backing_alias, is_tiled, mark_written
+from foothill.runtime.tape import Touch
 
 # torch keeps only the C++ half of a backend. Those that it made are here by their group's name, and the rest by id.
 _alive: dict[str | int, ProcessGroupHCCL] = {}
@@ -74,7 +75,8 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         read = [tensor for step in steps for tensor in step.read]
         for tensor in (*read, *written):  # as torch_npu does, so a program may free them at once
             races.record_stream(tensor, runs_on)
-        races.note(steps[0].call.name, runs_on, False, read, written)
+        touches = (Touch.WRITES_ALL,) * len(written) + (Touch.READS_ALL,) * len(read)
+        races.note(steps[0].call.name, streams.stamp(runs_on), (*written, *read), touches)
 
         def after_wait() -> None:
             if ends_all_work:

@@ -23,7 +23,7 @@ from foothill.kernel.rewrite import filtered
 from foothill.kernel.target import compile_function, current_target, for_device
 from foothill.kernel.verify import verify
 from foothill.runtime.replay import Replay, Selector
-from foothill.runtime.tape import AtenCall, KernelCall, Scope, Tape, TapeBuilder
+from foothill.runtime.tape import AtenCall, KernelCall, Scope, Tape, TapeBuilder, Touch
 
 PROGRAMS_KEPT = 512
 MOST_SCRATCH_BYTES = 1 << 30  # each thread takes this much, and keeps it
@@ -43,6 +43,7 @@ class Program:
     traced: ir.Function
     arguments: list[Parameter]
     results: list[Parameter]
+    filled: set[ir.Buffer]  # the arguments of which every element is sure to be written
     blanked: list[ir.Temporary]  # memory that must not start with whatever was there before
     faults: ir.Temporary
     checks: list[Check]
@@ -87,6 +88,8 @@ class Program:
         tape, words = TapeBuilder(), Words()
         for (_, node, shape, strides), given in zip(self.arguments, arguments, strict=True):
             words[node] = tape.input(node.dtype, shape, strides) if isinstance(node, ir.Buffer) else given
+            if node in self.filled:
+                words[node].slot.surely = Touch.WRITES_ALL
         for _, node, shape, _ in self.results:
             words[node] = tape.empty(node.dtype, shape)
         for kernel, add_to in self._steps:

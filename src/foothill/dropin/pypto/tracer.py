@@ -95,8 +95,10 @@ class Tracer:
         traced = ir.Function(self._name, parameters, body)
         verify(traced)
         blanked = [*self._partly_written, *faults]
+        given = ((node, shape) for _, node, shape, _ in self._arguments if isinstance(node, ir.Buffer))
+        filled = {buffer for buffer, shape in given if builder.is_written(Region.whole(buffer, shape))}
         return Program(
-            traced, self._arguments, self._results, blanked, builder.faults, builder.checks, builder.counters
+            traced, self._arguments, self._results, filled, blanked, builder.faults, builder.checks, builder.counters
         )
 
 

@@ -13,6 +13,7 @@
 
 namespace foothill {
 
+constexpr int kNoStream = -1;
 constexpr size_t kHeaderBytes = 256;
 
 thread_local c10::DeviceIndex current_device = 0;
@@ -32,13 +33,14 @@ struct Block {
   uint64_t freed_at = 0;
   int format = -1;     // -1 is the default for the rank
   bool tiled = false;  // whether the bytes are not where sizes and strides say
-  int16_t home = 0;    // the stream that allocated it
+  int16_t home = 0;    // the stream that gets it back when it is freed
   int item_bytes = 0;  // of the first tensor, which the next two also describe; 0 for a bare storage
   c10::DimVector base_sizes, base_strides;
   int64_t born = 0;                         // an epoch
   std::shared_ptr<struct History> history;  // ordering.h keeps it
   std::atomic<int64_t> writes = 0;
   std::atomic<bool> has_derived = false;
+  bool is_derived = false;  // the card has no such memory, so nothing can race on it
   std::map<std::pair<int64_t, int64_t>, c10::Storage> derived;  // by key and byte offset
 
   char* data() { return reinterpret_cast<char*>(this) + kHeaderBytes; }
@@ -61,6 +63,7 @@ struct GpuBlock : Block {
 };
 
 void retire_history(Block& block);
+void wait_for_devices();
 
 struct Pool {
   std::map<size_t, std::vector<Block*>> idle;  // by size, oldest first
@@ -184,7 +187,7 @@ void free_block(void* data) {
 void begin_use(Block* block, void* data, size_t bytes) {
   block->requested = bytes;
   block->format = -1;
-  block->tiled = false;
+  block->tiled = block->is_derived = false;
   block->item_bytes = 0;
   block->home = block->pool < kMaxDevices ? current_streams[block->pool] : 0;
   block->born = now++;
@@ -295,6 +298,7 @@ struct NpuAllocator : c10::DeviceAllocator {
   bool initialized() override { return true; }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}  // streams run in order
   void emptyCache(c10::MempoolId_t) override {
+    wait_for_devices();  // as the card's allocator does
     if (backing_type != at::kCPU) c10::getDeviceAllocator(backing_type)->emptyCache();
     std::lock_guard lock(heap.mutex);
     for (Pool& pool : heap.pools) trim(pool, 0);

@@ -18,6 +18,11 @@ std::array<std::atomic<int64_t>, kMaxDevices> settled{};  // the last epoch at w
 
 void record_stream(Block* block, int64_t device, int64_t stream);
 
+void settle(int device) {
+  int64_t epoch = now++, known = settled[device];
+  while (known < epoch && !settled[device].compare_exchange_weak(known, epoch)) continue;
+}
+
 struct Event {
   int64_t recorded_at = 0;
   IValue token;  // what the observer answered when the event was recorded
@@ -28,10 +33,14 @@ IValue tell_observer(const char* action, int64_t device, int64_t stream, IValue 
   std::string_view name = action;
   if (name.starts_with("synchronize")) wait_for_gpu({kNpu, resolve_index(device)});
   bool waits = name.starts_with("synchronize") || name.starts_with("query");
-  if (observing_streams || (tracking && waits)) return call_hook("stream", {action, device, stream, std::move(token)});
-  if (waits) std::ranges::fill(settled, now++);
+  bool joins_devices = name == "wait_event" && token.isList() && token.toListRef().at(1).toInt() != device;
+  if (observing_streams || joins_devices || (tracking && waits))
+    return call_hook("stream", {action, device, stream, std::move(token)});
+  for (int index = 0; waits && index < device_count; ++index) settle(index);
   return name == "record" ? IValue(std::vector<int64_t>{0, device, stream, now++}) : IValue();  // as streams._pack does
 }
+
+void wait_for_devices() { tell_observer("synchronize_devices", -1, -1); }
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
   static c10::Stream stream(Device device, c10::StreamId id) {

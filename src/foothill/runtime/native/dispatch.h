@@ -133,7 +133,7 @@ class Call {
     if (transparent || hidden & kFromInterception) return execute(plan);
     std::optional<Use> use;
     if (!(traits_ & kAllocates))
-      use.emplace(op_.name.c_str(), device_, manner(), tensors_, [&](size_t at) { return written_[at]; });
+      use.emplace(op_.name.c_str(), device_, manner(), tensors_, [&](size_t at) { return touch(at); });
     if (!intercepting || !ask_python("intercept")) execute(plan);
     if (use) use->finish(c10::ArrayRef<IValue>(stack_).slice(first_));
   }
@@ -168,7 +168,12 @@ class Call {
       return tensor->scalar_type() == at::kBool || (tensor->is_cpu() && tensor->dim());
     };
     bool waits = traits_ & kWaits || (traits_ & kWaitsForMask && std::ranges::any_of(tensors_, is_mask));
-    return {waits, bool(traits_ & kPartial), copies, copies && arguments().back().toBool()};
+    return {waits, copies, copies && arguments().back().toBool()};
+  }
+
+  Touch touch(size_t index) const {
+    if (traits_ & kPartial) return written_[index] ? kWrites : kReads;
+    return written_[index] ? kWritesAll : kReadsAll;
   }
 
   c10::ArrayRef<IValue> arguments() const { return c10::ArrayRef<IValue>(stack_).slice(first_, schema_.size()); }

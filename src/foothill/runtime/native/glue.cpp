@@ -54,8 +54,8 @@ PyObject* replay(PyObject* self, PyObject* const* args, ssize_t count) {
         auto is_upload = [](const Tensor* input) { return input->is_cpu() && input->dim(); };
         auto is_download = [](const auto& slot) { return slot.kind == slot.kOutput && slot.device.is_cpu(); };
         bool waits = std::ranges::any_of(inputs, is_upload) || std::ranges::any_of(program.slots, is_download);
-        use.emplace("a compiled kernel", program.device, Use::Manner{.waits = waits, .partial = true}, inputs,
-                    [&](size_t at) { return program.slots[at].written; });
+        use.emplace("a compiled kernel", program.device, Use::Manner{.waits = waits}, inputs,
+                    [&](size_t at) { return program.slots[at].touch; });
       }
       Signals signals;
       Run(program, inputs).finish(outputs, &signals);
@@ -213,7 +213,9 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
   define(scope, "close_epoch", [](Arguments) { return now++; });
   define(scope, "settled", [](Arguments a) { return settled.at(a[0].integer()).load(); });
   define(scope, "born", [](Arguments a) { return npu_block(a[0]) ? IValue(npu_block(a[0])->born) : IValue(); });
-  define(scope, "number_lines_with", [](Arguments a) { Py_IncRef(Line::number_of = a[0].object); });
+  define(scope, "keep_from_streams", [](Arguments a) {
+    if (Block* block = npu_block(a[0])) block->home = kNoStream;
+  });
   define(scope, "note_lines",
          [](Arguments a) { Line::calls_to_note = a[0].integer(), Line::calls_after_side_work = a[1].integer(); });
   define(scope, "record_stream", [](Arguments a) { record_stream(npu_block(a[0]), a[1].integer(), a[2].integer()); });
@@ -226,8 +228,8 @@ extern "C" __attribute__((visibility("default"))) void foothill_define(PyObject*
     Device device(kNpu, resolve_index(a[1].integer()));
     Scoped on_stream(current_streams[device.index()], a[2].integer());
     auto tensors = a[4].map([](Py tensor) { return &tensor.tensor(); });
-    Use(names.insert(a[0].text()).first->c_str(), device, {.partial = bool(a[3].integer())},
-        Tensors(tensors.begin(), tensors.end()), [written = size_t(a[5].integer())](size_t at) { return at < written; })
+    Use(names.insert(a[0].text()).first->c_str(), device, {.issued = a[3].integer()},
+        Tensors(tensors.begin(), tensors.end()), [&](size_t at) { return int(a[5][at].integer()); })
         .finish({});
   });
   define(scope, "take_called", [](Arguments) {

@@ -2,13 +2,9 @@
 // known to follow: device/races.py then decides whether that is a race.
 #pragma once
 
-#include <c10/util/ScopeExit.h>
-
 #include "program.h"
 
 extern "C" {
-int PyGILState_Ensure();
-void PyGILState_Release(int);
 PyObject* PyEval_GetFrame();
 PyObject* PyFrame_GetBack(PyObject*);
 PyObject* PyFrame_GetCode(PyObject*);
@@ -21,26 +17,23 @@ std::atomic<bool> intercepting = false;
 
 // The calling Python line, as numbers from card/lines.py: the innermost line in a library, and the user's.
 struct Line {
-  static inline PyObject* number_of = nullptr;  // takes a frame; 0 is plumbing, and a library's lines are negative
   static inline std::atomic<int64_t> calls_to_note = 0, calls_after_side_work = 0;
   int32_t library = 0, user = 0;
 
   void find() {
     struct Site {
       PyObject* code;  // owned, so that no other takes its address
-      int32_t instruction, number;
+      int32_t instruction, number;  // 0 is plumbing, and a library's lines are negative
     };
-    thread_local std::vector<Site> cache(1 << 14);
-    int gil = PyGILState_Ensure();
-    auto release = c10::make_scope_exit([&] { PyGILState_Release(gil); });
+    static Site cache[1 << 14];  // the GIL guards it
+    HoldingGil gil;
     // The frames and their code outlive this call, since they are running.
     for (PyObject* frame = PyEval_GetFrame(); frame && !user; Py_DecRef(frame = PyFrame_GetBack(frame))) {
       Site here{PyFrame_GetCode(frame), PyFrame_GetLasti(frame)};
       Site& site = cache[(reinterpret_cast<size_t>(here.code) / 16 + here.instruction) % (1 << 14)];
       if (site.code != here.code || site.instruction != here.instruction) {
-        PyObject* answer = checked(PyObject_Vectorcall(number_of, &frame, 1, nullptr));
-        here.number = Py{answer}.integer();
-        Py_DecRef(answer), std::swap(site, here);
+        here.number = call_hook("line_number", {Py{frame}.value(c10::PyObjectType::get())}).toInt();
+        std::swap(site, here);
       }
       if (site.number > 0 || !library) (site.number > 0 ? user : library) = site.number;
       Py_DecRef(here.code);
@@ -82,8 +75,8 @@ void retire_history(Block& block) {
   auto& [accesses, recorded] = *block.history;
   int home = stream_key(block.pool, block.home);
   for (const Access& old : accesses) {
-    if (block.pool >= kMaxDevices || old.capture || follows(home, old) || std::ranges::count(recorded, old.stream))
-      continue;
+    if (block.pool >= kMaxDevices || block.home == kNoStream || old.capture) continue;
+    if (follows(home, old) || std::ranges::count(recorded, old.stream)) continue;
     auto& latest = freed[{home, (block.requested + 511) / 512, old.stream}];
     if (old.epoch >= latest.second.epoch) latest = {now, old};
     if (freed.size() > History::kMostFreed)
@@ -108,14 +101,14 @@ void record_stream(Block* block, int64_t device, int64_t stream) {
 class Use {
  public:
   struct Manner {
-    bool waits = false;    // the host waits for the stream
-    bool partial = false;  // it may touch only some elements of its arguments
+    bool waits = false;  // the host waits for the stream
     bool copies = false, non_blocking = false;
+    int64_t issued = 0;  // the epoch of work that was held back
   };
 
   // `name` must outlive the blocks.
-  template <class IsWritten>
-  Use(const char* name, Device device, Manner manner, const Tensors& tensors, IsWritten is_written)
+  template <class TouchOf>
+  Use(const char* name, Device device, Manner manner, const Tensors& tensors, TouchOf touch_of)
       : name_(name), device_(device.index()), stream_(current_streams[device_]), manner_(manner) {
     if (intercepting && (capture_ = call_hook("capture_number", {int64_t(device_), stream_}).toInt()) < 0) return;
     if (stream_ && Line::calls_to_note < Line::calls_after_side_work)
@@ -125,7 +118,9 @@ class Use {
       const Tensor& tensor = *tensors[index];
       if (manner.copies && tensor.device() != device)
         (!tensor.is_cpu() || (manner.non_blocking && is_pinned(tensor)) ? in_python_ : manner_.waits) = true;
-      if (!tensor.is_cpu() || manner.copies) enter(tensor, is_written(index), manner.partial, 0);
+      int touch = !tensor.is_cpu() || manner.copies ? touch_of(index) : 0;
+      if (touch & (kWrites | kWritesAll)) enter(tensor, true, !(touch & kWritesAll), 0);
+      if (!(touch & kWritesAll) && (touch & kReadsAll || touch == kReads)) enter(tensor, false, touch == kReads, 0);
     }
     in_python_ |= manner_.waits && (stream_ || tracking);
     if (manner.copies && in_python_)
@@ -139,7 +134,7 @@ class Use {
       Scoped hide(hidden, int(kFromAll));
       call_hook("used", {int64_t(device_), manner_.waits, copied_}, met_);
     } else if (manner_.waits) {
-      settled[device_] = now++;
+      settle(device_);
     }
   }
 
@@ -158,9 +153,11 @@ class Use {
 
   void enter(const Tensor& tensor, bool writes, bool partial, int64_t born_since) {
     Block* block = tensor.has_storage() && tensor.numel() ? block_of(tensor.storage()) : nullptr;
-    if (!block || block->born < born_since || (tensor.is_cpu() && block->pool != kPinnedPool)) return;
+    if (!block || block->born < born_since || block->is_derived) return;
+    if (tensor.is_cpu() && block->pool != kPinnedPool) return;
     int device = tensor.is_cpu() ? device_ : tensor.device().index();
-    Access access{stream_key(device, current_streams[device]), writes, partial, now, capture_, name_, line_};
+    int64_t epoch = manner_.issued ? manner_.issued : now.load();
+    Access access{stream_key(device, current_streams[device]), writes, partial, epoch, capture_, name_, line_};
     bool dense = tensor.is_non_overlapping_and_dense();
     int64_t item = tensor.itemsize();
     access.region.append({tensor.storage_offset() * item, dense ? tensor.numel() * item : item});

@@ -140,6 +140,8 @@ void begin_work(std::optional<at::RecordFunction>& event, const std::string& nam
 
 using Tensors = c10::SmallVector<const Tensor*, 8>;
 
+enum Touch { kReads = 1, kWrites = 2, kReadsAll = 4, kWritesAll = 8 };  // tape.Touch
+
 struct Program {
   struct Slot {
     enum Kind { kGiven, kArena, kOutput, kLater } kind;  // an input or a constant; ...; a result or a derived slot
@@ -147,6 +149,7 @@ struct Program {
     bool written;
     Device device;
     Tensor constant;
+    int touch;
   };
   Device device;
   size_t arena_bytes;
@@ -158,8 +161,10 @@ struct Program {
 
   explicit Program(Py py) : device(py[0].device()), arena_bytes(py[1].integer()), code(hold(py[7])) {
     slots = py[2].map([](Py slot) {
-      return Slot{Slot::Kind(slot[0].integer()), slot[1].integer(), slot[2].integer(),
-                  slot[3].integer() != 0,        slot[4].device(),  slot[5].is_none() ? Tensor() : slot[5].tensor()};
+      int touch = slot[3].integer();
+      Tensor constant = slot[5].is_none() ? Tensor() : slot[5].tensor();
+      int64_t begin = slot[1].integer(), end = slot[2].integer();
+      return Slot{Slot::Kind(slot[0].integer()), begin, end, bool(touch & kWrites), slot[4].device(), constant, touch};
     });
     inputs = py[3].map([](Py view) { return View(view); });
     steps = py[4].map([](Py step) { return Step(step); });
@@ -384,6 +389,7 @@ class Run {
     own(step.target, new_storage(program_.slots[step.target].end, program_.device), 0);
     run(step.steps);
     if (!block) return;
+    if (Block* made = block_of(live_[step.target].owned)) made->is_derived = true;
     std::lock_guard lock(heap.mutex);
     block->has_derived = true;
     if (block->writes == writes) block->derived.emplace(key, live_[step.target].owned);

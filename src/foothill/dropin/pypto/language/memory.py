@@ -165,6 +165,7 @@ class Place:
         self.ref().store(tl.as_tile(value).to(storage.dtype))
         if storage.shadow is not None:
             self.ref(storage.shadow).store(True)
+        if storage.shadow is not None or storage.kind is Kind.GIVEN:
             builder.note_written(region)
 
 
