@@ -21,6 +21,7 @@ from mindiesd.compilation import MindieSDBackend
 from foothill.graph import backend
 from foothill.kernel import language as tl
 from foothill.kernel.llvm import jit
+from foothill.runtime.garbage import collector_paused
 from foothill.runtime.glue import native
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.program import load_program
@@ -140,6 +141,26 @@ def test_a_fork_waits_for_locks_that_are_taken_in_either_order():
         if not (child := os.fork()):
             os._exit(sum(not lock.acquire(blocking=False) for lock in locks))
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_collector_comes_back_after_the_last_pause_and_in_a_child():
+    paused, ending = threading.Event(), threading.Event()
+
+    @collector_paused()
+    def pause():
+        paused.set()
+        ending.wait()
+
+    with pytest.raises(KeyboardInterrupt), collector_paused():
+        (thread := threading.Thread(target=pause, daemon=True)).start()
+        paused.wait()
+        raise KeyboardInterrupt
+    if not (child := os.fork()):
+        os._exit(gc.isenabled())
+    while_paused = gc.isenabled()
+    ending.set()
+    thread.join()
+    assert not while_paused and gc.isenabled() and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 @pytest.fixture

@@ -105,6 +105,13 @@ def test_blocks_that_live_together_never_overlap():
         assert all(offset % 64 == 0 for offset in offsets.values())
 
 
+def test_freed_neighbours_join_and_the_tightest_gap_is_taken():
+    sizes_and_ends = {"a": (128, 0), "b": (64, 0), "c": (64, 1), "d": (64, 0), "e": (64, 1)}
+    lives = {key: Lifetime(0, last, size) for key, (size, last) in sizes_and_ends.items()}
+    offsets, total = plan_arena(lives | {"joined": Lifetime(1, 1, 192), "tight": Lifetime(1, 1, 64)})
+    assert (offsets["joined"], offsets["tight"], total) == (offsets["a"], offsets["d"], 384)
+
+
 @both_devices
 def test_results_take_their_declared_layout_and_never_alias_an_argument(device):
     tape, x = one_input(3, 4)

@@ -15,6 +15,7 @@ from foothill.graph.capture import Stuck, make_runner, trace_graph
 from foothill.graph.options import Options
 from foothill.graph.split import changing_part, example, split
 from foothill.graph.trace import CPU, find, is_plain
+from foothill.runtime.garbage import collector_paused
 from foothill.runtime.replay import Selector, resolve_device
 
 TAPES_KEPT = 64  # for each graph
@@ -22,6 +23,7 @@ MOST_NODES = 100_000  # of a graph
 Runner = Callable[..., Any]
 
 
+@collector_paused()  # its passes over all of torch's objects would take over a third of a large graph's time
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Runner:
     """Compile a graph from Dynamo."""
     if (count := len(module.graph.nodes)) > MOST_NODES:
@@ -124,6 +126,7 @@ class _Capturer:
         self._in_segments: Runner | None = None
         self._is_first = True
 
+    @collector_paused()
     def __call__(self, *args: Any) -> Runner:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         template = [torch.Tensor if isinstance(arg, torch.Tensor) else arg for arg in args]

@@ -14,6 +14,7 @@ from foothill.graph.nest import Access, Nest
 from foothill.runtime.tape import Slot, Step
 
 MOST_NESTS = 16
+MOST_OPERATIONS = 512  # LLVM's time grows faster than a kernel, and at this size a pass over memory hardly counts
 ENOUGH_TASKS = 8
 SMALL_TASK = 32_768  # elements; below this, threads would gain nothing
 LARGEST_TASK = 1 << 17  # elements; above this, a task's rows leave the cache
@@ -75,6 +76,8 @@ def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group
 
 def _may_move(nests: list[Nest], host: Group) -> bool:
     if len(nests) + len(host.nests) > MOST_NESTS or nests[0].store.node.is_written:
+        return False
+    if sum(len(nest.formula.operations) for nest in (*nests, *host.nests)) > MOST_OPERATIONS:
         return False
     if not any(load.node.is_written for nest in nests for load in nest.loads):
         return True

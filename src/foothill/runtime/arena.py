@@ -24,23 +24,52 @@ def plan_arena(lifetimes: Mapping[_Key, Lifetime]) -> tuple[dict[_Key, int], int
         ending[lifetime.last].append((size, key))
 
     offsets: dict[_Key, int] = {}
-    taken: list[tuple[int, int]] = []  # sorted byte ranges
-    total = 0
+    space, total = _Space(), 0
     for step in sorted(starting.keys() | ending.keys()):
         for size, key in sorted(starting[step], key=lambda block: -block[0]):
-            offsets[key] = start = _tightest_gap(taken, size)
-            bisect.insort(taken, (start, start + size))
-            total = max(total, start + size)
+            offsets[key] = space.take(size) if size else 0
+        total = max(total, space.top)
         for size, key in ending[step]:
-            taken.remove((offsets[key], offsets[key] + size))
+            if size:
+                space.give_back(offsets[key], offsets[key] + size)
     return offsets, total
 
 
-def _tightest_gap(taken: list[tuple[int, int]], size: int) -> int:
-    gaps = []
-    position = 0
-    for start, end in taken:
-        if start - position >= size:
-            gaps.append((start - position, position))
-        position = max(position, end)
-    return min(gaps)[1] if gaps else position
+class _Space:
+    """All from `top` on is free, and so are the gaps below it. No call looks at each block that is alive."""
+
+    def __init__(self) -> None:
+        self.top = 0
+        self._gaps: list[tuple[int, int]] = []  # the size and start of each, sorted
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        """From the tightest gap that fits."""
+        tightest = bisect.bisect_left(self._gaps, (size, 0))
+        if tightest == len(self._gaps):
+            self.top += size
+            return self.top - size
+        start, end = self._close(self._gaps[tightest][1])
+        if start + size < end:
+            self._open(start + size, end)
+        return start
+
+    def give_back(self, start: int, end: int) -> None:
+        if start in self._start_of:
+            start, _ = self._close(self._start_of[start])
+        if end in self._end_of:
+            _, end = self._close(end)
+        if end == self.top:
+            self.top = start
+        else:
+            self._open(start, end)
+
+    def _open(self, start: int, end: int) -> None:
+        bisect.insort(self._gaps, (end - start, start))
+        self._end_of[start], self._start_of[end] = end, start
+
+    def _close(self, start: int) -> tuple[int, int]:
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        return start, end

@@ -1,7 +1,6 @@
 """Capturing work in a CUDA graph."""
 
 import functools
-import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from foothill.runtime.garbage import collector_paused
 from foothill.runtime.locks import fork_safe_lock
 
 _lock = fork_safe_lock()
@@ -24,17 +24,12 @@ def capture(work: Callable[[], Any], gpu: torch.device) -> Callable[[], None]:
     with _lock, torch.cuda.device(gpu), torch.cuda.stream(_capture_stream(gpu)):
         graph = torch.cuda.CUDAGraph()
         sharer = next(iter(_graphs[gpu]), None)  # a pool cannot be named again once its last graph is gone
-        collects = gc.isenabled()
-        gc.disable()  # freeing another graph would spoil the capture
-        try:
+        with collector_paused():  # freeing another graph would spoil the capture
             graph.capture_begin(pool=sharer.pool() if sharer else None, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
-        finally:
-            if collects:
-                gc.enable()
         _graphs[gpu].add(graph)
     return graph.replay
 
