@@ -13,6 +13,14 @@ CALLS = {
     "gelu": lambda x, w: F.gelu(x.transpose(1, 2)),
     "add": lambda x, w: torch.add(x, w, alpha=2),
     "mean": lambda x, w: x.mean((0, -1)),
+    "relu": lambda x, w: x.relu(),
+    "amax": lambda x, w: x.amax(1),
+    "std": lambda x, w: x.std((0, 2), correction=0, keepdim=True),
+    "norm": lambda x, w: torch.linalg.vector_norm(x, dim=-1),
+    "pool": lambda x, w: F.avg_pool2d(x, (2, 3), 2),
+    "flip": lambda x, w: x.mT.flip(0, 2),
+    "roll": lambda x, w: x.roll((2, -40), (2, 3)),
+    "pad": lambda x, w: F.pad(x, (1, 0, 2, 3), value=0.5),
 }
 
 
@@ -46,6 +54,10 @@ def test_the_statistics_serve_the_gradient(name):
         lambda x: F.layer_norm(x, [7]),
         lambda x: F.layer_norm(x, [200], x[0, :7]),
         lambda x: F.rms_norm(x, [7]),
+        lambda x: x.flip(0, -2),
+        lambda x: x.roll(1, 2),
+        lambda x: F.pad(x.half(), (1, 1), value=1e9),
+        lambda x: F.avg_pool2d(x[None, None], 201),
     ],
 )
 def test_torch_words_the_errors(call):

@@ -34,12 +34,20 @@ REDUCTIONS = {
         F.group_norm(x, 2, w[:6], w[6:12]),
     ),
     "batch norm": lambda x, w: F.batch_norm(x, w[:6], w[6:12].abs(), w[12:18], w[18:24]),
-    "pooling": lambda x, w: F.adaptive_avg_pool2d(x[None, ..., 1:], (3, 4)),
+    "pooling": lambda x, w: (
+        F.adaptive_avg_pool2d(x[None, ..., 1:], (3, 4)),
+        F.avg_pool2d(x.mT, (3, 2), (2, 1), divisor_override=-4),
+        F.avg_pool2d(x, 1),
+    ),
 }
 MOVEMENT = {
     "joins": lambda x, w: (torch.cat([x, x[:, :2] + 1, w[:0]], 1), torch.stack([x, -x], -1), x.roll((1, -5), (0, 2))),
-    "padding": lambda x, w: (F.pad(x, (2, -3, 0, 1), value=4), x.slice_scatter(x[:, :2], 1, -3, -1)),
-    "repeats": lambda x, w: (w.repeat(2, 3), x.flip(0, 2), F.interpolate(x[None], scale_factor=2) + 1),
+    "padding": lambda x, w: (
+        F.pad(x, (2, -3, 0, 1), value=4),
+        F.pad(x, (1, 2)) * 2,
+        x.slice_scatter(x[:, :2], 1, -3, -1),
+    ),
+    "repeats": lambda x, w: (w.repeat(2, 3), x.flip(0, 2), F.interpolate(x[None] + 1, scale_factor=2)),
     "triangles": lambda x, w: (x.tril(3), x.triu(-1)),
     "fills": lambda x, w: (torch.full_like(x, 2.5), x.new_zeros(3), torch.arange(1, 75, 2, device=x.device) * w),
 }

@@ -1,9 +1,12 @@
 """The quick answers about results agree with torch's kernels."""
 
+import random
+
 import pytest
 import torch
 
 from foothill.graph.results import usual_results
+from foothill.graph.strides import same
 from foothill.graph.trace import layout_of, replace
 
 aten = torch.ops.aten
@@ -30,3 +33,35 @@ def test_layouts_are_those_of_the_real_call(op, args):
     results = op(*args)
     expected = [layout_of(result) for result in (results if isinstance(results, tuple) else [results])]
     assert usual_results(op, replace(args, torch.Tensor, layout_of), {}) == expected
+
+
+@pytest.mark.filterwarnings("ignore:var")
+def test_random_calls_get_the_real_layouts_or_no_answer():
+    choose = random.Random(0)
+
+    def numbers(low, high, most):
+        return [choose.randint(low, high) for _ in range(choose.randint(0, most))]
+
+    arguments = {
+        aten.flip.default: lambda: [numbers(-4, 4, 2)],
+        aten.roll.default: lambda: [numbers(-5, 5, 2), numbers(-4, 4, 2)],
+        aten.repeat.default: lambda: [numbers(0, 3, 5)],
+        aten.constant_pad_nd.default: lambda: [numbers(-1, 3, 6)],
+        aten.avg_pool2d.default: lambda: [numbers(0, 3, 3), numbers(0, 3, 2)],
+        aten.amax.default: lambda: [numbers(-4, 4, 2), choose.random() < 0.5],
+        aten.sum.dim_IntList: lambda: [numbers(-4, 4, 2), choose.random() < 0.5],
+        aten.mean.dim: lambda: [numbers(-4, 4, 2), choose.random() < 0.5],
+        aten.var.correction: lambda: [numbers(-4, 4, 2)],
+        aten.linalg_vector_norm.default: lambda: [2, numbers(-4, 4, 2), choose.random() < 0.5],
+    }
+    for op, rest in arguments.items():
+        answered = 0
+        for _ in range(1000):
+            x = torch.ones([choose.randint(1, 4), *numbers(1, 4, 4)])
+            order = choose.choice([range(x.ndim), choose.sample(range(x.ndim), x.ndim)])
+            args = x.permute(*order), *rest()
+            if answer := usual_results(op, replace(args, torch.Tensor, layout_of), {}):
+                (ours,), real = answer, op(*args)
+                assert ours.shape == real.shape and same(ours.shape, ours.strides, real.stride()), (op, args)
+                answered += 1
+        assert answered > 5, op

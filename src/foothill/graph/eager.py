@@ -28,6 +28,9 @@ _QUICKER_IN_ANY_TYPE = (
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._softmax.default, aten._log_softmax.default),
     *(aten.gelu.default, aten.silu.default, aten.mish.default, aten.sigmoid.default, aten.softplus.default),
     *(aten.tanh.default, aten.erf.default, aten.exp.default, aten.log.default, aten.sin.default, aten.cos.default),
+    *(aten.relu.default, aten.amax.default, aten.amin.default, aten.var.correction, aten.std.correction),
+    *(aten.linalg_vector_norm.default, aten.avg_pool2d.default),
+    *(aten.flip.default, aten.roll.default, aten.repeat.default, aten.constant_pad_nd.default),
 )
 _QUICKER_IN_HALF_TYPES = (
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar),

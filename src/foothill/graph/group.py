@@ -6,6 +6,7 @@ one nest stores is still in the cache when the next loads it, and needs no memor
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -65,6 +66,9 @@ def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group
             if slot not in outputs and all(reader is host for reader in readers[slot]):
                 host.private.add(slot)
             hosts = [host] * len(item)
+        elif rank := _common_rank(item):
+            ordered.append(together := Group(list(item), rank, (position, 0)))
+            hosts = [together] * len(item)
         else:
             hosts = [Group([nest], sum(map(bool, nest.store.strides)), (position, i)) for i, nest in enumerate(item)]
             ordered += reversed(hosts)
@@ -72,6 +76,16 @@ def group(items: Sequence[list[Nest] | Fixed], outputs: set[Slot]) -> list[Group
             for load in nest.loads:
                 note(load.slot, reader.position, reader)
     return ordered[::-1]
+
+
+def _common_rank(pieces: list[Nest]) -> int:
+    """How many leading axes the pieces of one tensor share, if filling it a row at a time is better than in passes."""
+    if not 1 < len(pieces) <= MOST_NESTS:
+        return 0
+    axes = zip(*(zip(nest.sizes, nest.store.strides, strict=True) for nest in pieces), strict=False)
+    rank = len(list(itertools.takewhile(lambda alike: len(set(alike)) == 1, axes)))
+    is_parallel = math.prod(pieces[0].sizes[:rank]) >= ENOUGH_TASKS
+    return rank if is_parallel and max(nest.inner_size(rank) for nest in pieces) <= LARGEST_TASK else 0
 
 
 def _may_move(nests: list[Nest], host: Group) -> bool:

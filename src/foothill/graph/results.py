@@ -126,11 +126,83 @@ def _group_norm(
     return [x._replace(offset=0), statistic, statistic]
 
 
-@_describes(aten.sum.dim_IntList, aten.mean.dim)
-def _sum(x: Layout, axes: Sequence[int] | None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Layouts:
+@_describes(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
+def _folded(
+    x: Layout, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Layouts:
     rank = len(x.shape)
-    if dtype is not None or not _is_contiguous(x) or not all(-rank <= axis < rank for axis in axes or ()):
+    if dtype is not None or not _are_axes(x, axes or ()):
         return None
     folded = [axis % rank for axis in axes or range(rank)]
     shape = [1 if axis in folded else size for axis, size in enumerate(x.shape) if keepdim or axis not in folded]
-    return [_contiguous(x.dtype, shape)] if len(set(folded)) == len(folded) else None
+    return [_contiguous(x.dtype, shape)]
+
+
+@_describes(aten.var.correction, aten.std.correction)
+def _spread(
+    x: Layout, axes: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
+) -> Layouts:
+    return _folded(x, axes, keepdim)
+
+
+@_describes(aten.linalg_vector_norm.default)
+def _norm(x: Layout, order: float = 2, *args: Any, **kwargs: Any) -> Layouts:
+    return _folded(x, *args, **kwargs) if type(order) in (int, float) else None
+
+
+def _is_plainly_contiguous(x: Layout) -> bool:
+    """An image with one channel or one pixel is channels-last too, and torch's kernels differ on which they take."""
+    return _is_contiguous(x) and not (len(x.shape) in (4, 5) and same(x.shape, x.strides, channels_last(x.shape)))
+
+
+def _are_axes(x: Layout, axes: Sequence[int]) -> bool:
+    rank = len(x.shape)
+    return all(-rank <= axis < rank for axis in axes) and len({axis % rank for axis in axes}) == len(axes)
+
+
+@_describes(aten.flip.default)
+def _flip(x: Layout, axes: Sequence[int]) -> Layouts:
+    return _pointwise(x) if _are_axes(x, axes) else None
+
+
+@_describes(aten.roll.default)
+def _roll(x: Layout, shifts: Sequence[int], axes: Sequence[int] = ()) -> Layouts:
+    return _pointwise(x) if _is_plainly_contiguous(x) and len(shifts) == len(axes) > 0 and _are_axes(x, axes) else None
+
+
+@_describes(aten.repeat.default)
+def _repeat(x: Layout, counts: Sequence[int]) -> Layouts:
+    if len(counts) != len(x.shape) or min(counts) < 1:
+        return None
+    return [_contiguous(x.dtype, [size * count for size, count in zip(x.shape, counts, strict=True)])]
+
+
+@_describes(aten.constant_pad_nd.default)
+def _pad(x: Layout, padding: Sequence[int], value: float = 0) -> Layouts:
+    if not _is_plainly_contiguous(x) or len(padding) % 2 or len(padding) > 2 * len(x.shape):
+        return None
+    if not any(padding) or min(padding) < 0 or type(value) not in (int, float):
+        return None
+    added = [sum(padding[2 * back : 2 * back + 2]) for back in reversed(range(len(x.shape)))]
+    return [_contiguous(x.dtype, [size + more for size, more in zip(x.shape, added, strict=True)])]
+
+
+@_describes(aten.avg_pool2d.default)
+def _avg_pool(
+    x: Layout,
+    taps: Sequence[int],
+    strides: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    rounds_up: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Layouts:
+    strides = strides or taps
+    if len(x.shape) != 4 or any(len(pair) not in (1, 2) for pair in (taps, strides, padding)) or any(padding):
+        return None
+    if rounds_up or divisor == 0 or min(*taps, *strides) < 1 or taps[0] > x.shape[2] or taps[-1] > x.shape[3]:
+        return None
+    shape = (*x.shape[:2], (x.shape[2] - taps[0]) // strides[0] + 1, (x.shape[3] - taps[-1]) // strides[-1] + 1)
+    if _is_contiguous(x):
+        return [_contiguous(x.dtype, shape)] if _is_plainly_contiguous(x) else None
+    return [Layout(x.dtype, shape, channels_last(shape), 0)] if x.strides == channels_last(x.shape) else None

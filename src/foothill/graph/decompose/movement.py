@@ -8,11 +8,12 @@ import torch
 
 from foothill.graph.decompose.pointwise import fits, where
 from foothill.graph.decompose.table import aten, decomposes
-from foothill.graph.nodes import Operand, Strided, apply, arange, as_tensor, assemble
+from foothill.graph.nodes import Given, Operand, Strided, apply, arange, as_tensor, assemble
 from foothill.graph.results import Layout
 from foothill.kernel.language import Tile
 
 MOST_PIECES = 64  # each piece is a loop of its own
+SHORT_ROW = 64  # elements; it is quicker to fill such rows whole than to visit each of their ends
 
 
 @decomposes(aten.clone.default, aten.contiguous.default, aten._to_copy.default, aten.alias_copy.default)
@@ -101,7 +102,10 @@ def _pad(out: Layout, x: Strided, padding: Sequence[int], value: Operand) -> Any
         corner[axis] = max(before, 0)
     if not fits(value, out.dtype) or min(x.shape, default=1) <= 0:
         return NotImplemented
-    return _surrounded(out, x, corner, as_tensor(value, out.dtype))
+    around = as_tensor(value, out.dtype)
+    if x.shape[-1:] < out.shape[-1:] <= (SHORT_ROW,):
+        return assemble(out.dtype, out.shape, [([0] * x.ndim, around.expand(out.shape)), (corner, x)])
+    return _surrounded(out, x, corner, around)
 
 
 @decomposes(aten.slice_scatter.default)
@@ -175,6 +179,8 @@ def _upsample_nearest(out: Layout, x: Strided, size: Sequence[int], *scales: flo
         count not in (1, 2, 4, 8) or scale not in (None, count) for count, scale in zip(counts, scales, strict=True)
     ):
         return NotImplemented
+    if isinstance(x.node, Given) and x.strides[1] != 1:
+        return NotImplemented  # there is no producer to fuse, and the library's kernel is quicker along rows
     return _repeated(x, [1, 1, *map(int, counts)], each_element=True)
 
 

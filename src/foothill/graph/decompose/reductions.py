@@ -1,6 +1,8 @@
 """Sums, extremes and moments."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from foothill.graph.results import Layout
 from foothill.graph.strides import is_dense, order_of
 from foothill.kernel import language as tl
 from foothill.kernel.pointwise import compute_type
+from foothill.ops.pooling import MOST_TAPS
 
 Axes = Sequence[int] | int | None
 
@@ -174,3 +177,18 @@ def _adaptive_avg_pool(out: Layout, x: Strided, size: Sequence[int]) -> Any:
     if height % size[0] or width % size[1]:
         return NotImplemented
     return mean(x.reshape([*outer, size[0], height // size[0], size[1], width // size[1]]), [-3, -1])
+
+
+@decomposes(aten.avg_pool2d.default)
+def _avg_pool(
+    out: Layout, x: Strided, taps: Sequence[int], strides: Sequence[int], padding: Sequence[int], *settings: Any
+) -> Any:
+    """Windows that lie wholly inside the image, as a sum of shifted views."""
+    rounds_up, _, divisor = settings
+    (rows, columns), (down, across) = ((pair[0], pair[-1]) for pair in (taps, strides or taps))
+    if any(padding) or rounds_up or rows * columns > MOST_TAPS or not out.dtype.is_floating_point:
+        return NotImplemented
+    *outer, row, column = x.strides
+    corners = (i * row + j * column for i in range(rows) for j in range(columns))
+    shifted = (x.view(out.shape, [*outer, down * row, across * column], corner) for corner in corners)
+    return functools.reduce(operator.add, shifted) / float(divisor or rows * columns)

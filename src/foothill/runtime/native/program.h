@@ -368,6 +368,12 @@ class Run {
       }
       own(view.slot, new_storage(slot.end, program_.device), 0);
     }
+    if (result.nbytes() < (1 << 16) && view.has_layout_of(result) && result.is_non_overlapping_and_dense() &&
+        !result._is_zerotensor() && !is_tiled(result.storage())) {
+      const Live& live = live_[view.slot];
+      return copy_bytes(live.data + view.byte_offset, live.storage->device(), result.const_data_ptr(), result.device(),
+                        result.nbytes());
+    }
     Tensor place = tensor(view, is_near(result.device()) ? result.device() : program_.device), source = result;
     for (size_t axis : c10::irange(view.sizes.size())) {
       if (view.strides[axis] == 0 && view.sizes[axis] > 1)
