@@ -13,6 +13,8 @@ from foothill.runtime.tape import span
 aten = torch.ops.aten
 ANSWERS_KEPT = 16_384
 
+_RETURN_SIZES = {aten.is_same_size.default, aten._scaled_dot_product_flash_attention.default}  # or facts about them
+
 # On meta tensors these may answer with other strides or side results than the kernels that will run.
 _DEPEND_ON_DEVICE = {
     aten.convolution,
@@ -78,7 +80,7 @@ def infer(
     def describe(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return type(item)(map(describe, item)) if type(item) is list else tuple(map(describe, item))
-        if item is None or op is aten.is_same_size.default:
+        if item is None or (op in _RETURN_SIZES and isinstance(item, int)):
             return item
         if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_conj() or item.is_neg():
             raise Untraceable(f"{op} returns something other than plain tensors")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import linecache
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class TritonKernel:
         self._function = run_passes(function, (remove_unused, materialize, merge_sweeps))
         self._locals = ir.locals_of(self._function)
         self._written = ir.written_buffers(self._function.body)
-        self._digests: dict[tuple[tuple[int, ...], ...], str] = {}
+        self._digests: dict[Hashable, str] = {}
 
     def launch(self, tape: TapeBuilder, words: Sequence[View | int | float]) -> None:
         function = self._function
@@ -65,10 +65,11 @@ class TritonKernel:
         arguments.append((tasks, False))
 
         shapes = block_shapes(function, bounds)
-        key = tuple(shapes.values())
+        key = tuple(shapes.values()), programs < tasks
         if key not in self._digests:
             types = tuple(stored_type(word.dtype) if isinstance(word, View) else None for word, _ in arguments)
-            generated = Generated(emit_source(function, shapes), types, tuple(writes for _, writes in arguments))
+            source = emit_source(function, shapes, takes_turns=programs < tasks)
+            generated = Generated(source, types, tuple(writes for _, writes in arguments))
             self._digests[key] = _register(generated)
         views = [(_as_pointer(tape, x), writes) for x, writes in arguments if isinstance(x, View)]
         integers = [float64_bits(x) if isinstance(x, float) else x for x, _ in arguments if not isinstance(x, View)]

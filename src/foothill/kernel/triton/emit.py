@@ -1,7 +1,7 @@
 """A lowered kernel as the source of a Triton function.
 
-A program runs tasks in turn. Each sweep loops over blocks of its tile, so a tile may have any size, and the tiles that
-are kept lie in the program's own part of global memory.
+A program runs one task, or several in turn. Each sweep loops over blocks of its tile, so a tile may have any size,
+and the tiles that are kept lie in the program's own part of global memory.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from foothill.kernel.lowering.layouts import window_of
 from foothill.kernel.lowering.merge import is_scalar_read, stores_of, swept_shape
 from foothill.kernel.pointwise import identity
 from foothill.kernel.triton.arithmetic import compute, fold
-from foothill.kernel.triton.blocks import Shapes
+from foothill.kernel.triton.blocks import Shapes, Side
 from foothill.kernel.triton.source import Source, Term, stored_type, type_name
 
 HEADER = """import triton
@@ -43,14 +43,17 @@ class Position(NamedTuple):
 Point = tuple[Position, ...]
 
 
-def emit_source(function: ir.Function, shapes: Shapes) -> str:
-    """The kernel takes the function's parameters, then each local and its size for one program, then the tasks."""
-    emitter = _Emitter(function, shapes)
+def emit_source(function: ir.Function, shapes: Shapes, takes_turns: bool) -> str:
+    """The kernel takes the function's parameters, then each local and its size for one program, then the tasks.
+
+    Unless it `takes_turns`, it must be launched with a program for each task.
+    """
+    emitter = _Emitter(function, shapes, takes_turns)
     return HEADER + "\n".join([f"def kernel({', '.join(emitter.parameters)}):", *emitter.source.lines, ""])
 
 
 class _Emitter:
-    def __init__(self, function: ir.Function, shapes: Shapes) -> None:
+    def __init__(self, function: ir.Function, shapes: Shapes, takes_turns: bool) -> None:
         self.source, self.shapes = Source(), shapes
         self.parameters: list[str] = []
         self.pointers: dict[ir.Buffer, str] = {}
@@ -67,8 +70,8 @@ class _Emitter:
             start = f"{self._parameter()} + {program} * {self._integer_parameter()}"
             self.pointers[buffer] = self.source.let(start, buffer.dtype).name
         programs = self.source.let("tl.num_programs(0).to(tl.int64)", torch.int64)
-        tasks = ir.task_loop(function)
-        with self.loop(program, self._integer_parameter(), programs) as task:
+        tasks, total = ir.task_loop(function), self._integer_parameter()
+        with self.loop(program, total, programs) if takes_turns else contextlib.nullcontext(program) as task:
             for index in reversed(tasks.indices[1:]) if tasks else ():
                 count = self.dim(index.count)
                 self.known[index, ()] = self.source.let(f"{task} % {count}", torch.int64)
@@ -95,6 +98,11 @@ class _Emitter:
         with self.source.loop(start, stop, step) as counter, self.scope():
             yield counter
 
+    @contextlib.contextmanager
+    def once_below(self, stop: Term) -> Iterator[Term]:
+        with self.source.block(f"if {self.zero} < {stop}:"), self.scope():
+            yield self.zero
+
     def block(self, block: list[ir.Node]) -> None:
         for node in block:
             match node:
@@ -119,11 +127,11 @@ class _Emitter:
                     self.value(node, ())
 
     @contextlib.contextmanager
-    def along(self, size: ir.Dim, side: int) -> Iterator[tuple[Term, Term]]:
+    def along(self, size: ir.Dim, side: Side) -> Iterator[tuple[Term, Term]]:
         """Loop over the blocks of one axis. Yields their indices, and which of those are below `size`."""
         stop = self.dim(size)
-        with self.loop(self.zero, stop, side) as start:
-            indices = self.source.let(f"{start} + tl.arange(0, {side})", torch.int64)
+        with self.once_below(stop) if side.covers else self.loop(self.zero, stop, side.length) as start:
+            indices = self.source.let(f"{start} + tl.arange(0, {side.length})", torch.int64)
             yield indices, self.source.let(f"{indices} < {stop}", torch.bool)
 
     def on_axis(self, terms: tuple[Term, Term], axis: int, rank: int) -> Position:
@@ -146,7 +154,8 @@ class _Emitter:
         with contextlib.ExitStack() as outer, self.scope() if not shape else contextlib.nullcontext():
             kept = enter([axis for axis in range(len(shape)) if axis not in folded], outer)
             starts = {store: source.constant(identity(f.op, f.dtype), f.dtype) for store, f in folds.items()}
-            totals = {s: source.let(f"tl.broadcast_to({x}, {list(sides)})", x.dtype) for s, x in starts.items()}
+            lengths = [side.length for side in sides]
+            totals = {s: source.let(f"tl.broadcast_to({x}, {lengths})", x.dtype) for s, x in starts.items()}
             with contextlib.ExitStack() as inner:
                 point = enter(folded, inner)
                 for store in stores:
@@ -174,7 +183,7 @@ class _Emitter:
         with self.along(dot.shape[0], height) as rows, self.along(dot.shape[1], width) as columns:
             row, column = self.on_axis(rows, 0, 2), self.on_axis(columns, 1, 2)
             start = source.constant(0, dot.dtype) if dot.start is None else self.value(dot.start, (row, column))
-            total = source.let(f"tl.broadcast_to({start}, [{height}, {width}])", dot.dtype)
+            total = source.let(f"tl.broadcast_to({start}, [{height.length}, {width.length}])", dot.dtype)
             with self.along(dot.left.shape[1], depth) as steps:
                 left = self.dot_operand(dot.left, (row, self.on_axis(steps, 1, 2)))
                 right = self.dot_operand(dot.right, (self.on_axis(steps, 0, 2), column))
@@ -236,7 +245,7 @@ class _Emitter:
         for index, stride in zip(indices, window.strides, strict=True):
             if stride != 0:
                 terms.append(f"{index}.to(tl.int64)" + ("" if stride == 1 else f" * {self.dim(stride)}"))
-        terms += [f"tl.zeros({other}.shape, tl.int64)" for other in others if other]
+        terms += [f"tl.full({other}.shape, 0, tl.int64)" for other in others if other]
         return " + ".join(terms)
 
     def load(self, window: ir.Window, indices: Sequence[Term], mask: Term | None) -> Term:
