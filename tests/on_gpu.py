@@ -29,6 +29,10 @@ def main(arguments):
     import torch_npu  # noqa: F401 (it raises if there is no GPU)
 
     with tempfile.TemporaryDirectory() as copy:  # so that nothing is written among the acceptance tests
+        # Some tests start a Python of their own, which must find this checkout too.
+        shutil.copy(ROOT / "src/foothill.pth", Path(copy, "sitecustomize.py"))
+        paths = (copy, str(ROOT / "src"), os.environ.get("PYTHONPATH"))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if not any(Path(argument.partition("::")[0]).exists() for argument in arguments):
             shared = [folder for name in ("seeds", "cases") if (folder := ROOT.parent / "shared" / name).is_dir()]
             copied = [shutil.copytree(folder, Path(copy, folder.name)) for folder in shared]

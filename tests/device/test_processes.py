@@ -90,11 +90,12 @@ if __name__ == "__main__":
 
 def test_asking_for_a_gpu_where_there_is_none(tmp_path):
     program = """
-try:
-    import torch_npu
-except RuntimeError as error:
-    assert "FOOTHILL_BACKING is cuda, but" in str(error) and "Unset it" in str(error), error
-    print("finished")
+import pytest
+
+for _ in range(2):  # a library may have swallowed the first
+    with pytest.raises(RuntimeError, match="FOOTHILL_BACKING is cuda, but .* Unset it"):
+        import torch_npu
+print("finished")
 """
     run(tmp_path, program, FOOTHILL_BACKING="cuda", CUDA_VISIBLE_DEVICES="")
 

@@ -37,21 +37,22 @@ def activate(module: types.ModuleType) -> None:
     global _activated, _failure
     if _activated:
         return
-    with contextlib.suppress(BuildError):  # first, so that after Ctrl-C in the build the import can be tried again
+    # These come first, so that an import that meets a bad setting, or Ctrl-C in the build, can be tried again.
+    ids = _visible_ids()
+    if backing.is_gpu():
+        _prepare_gpu()
+    with contextlib.suppress(BuildError):
         native()
     _activated = True
     try:
-        _register(module)
+        _register(module, ids)
         _failure = None
     except BuildError as error:
         _failure = str(error)
         warnings.warn(f"the npu device is not available. {error}", RuntimeWarning, stacklevel=2)
 
 
-def _register(module: types.ModuleType) -> None:
-    ids = _visible_ids()
-    if backing.is_gpu():
-        _prepare_gpu()
+def _register(module: types.ModuleType, ids: list[int]) -> None:
     other = torch._C._get_privateuse1_backend_name()
     if other != "privateuseone":
         torch.npu = module  # type: ignore[attr-defined]
