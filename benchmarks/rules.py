@@ -1,9 +1,10 @@
 """What the card's rules cost: a model step with them and without, and the memory that race tracking holds."""
 
 import copy
+import mmap
 import statistics
-import sys
 import time
+from pathlib import Path
 
 import torch
 import torch_npu  # noqa: F401
@@ -97,19 +98,20 @@ def _hidden(step):
 
 
 def _tracking_memory():
-    x, side, main = torch.ones(64, device="npu"), torch.npu.Stream(), torch.npu.current_stream()
-    blocks = []
+    """Each call takes a slice of its own, so no access simply replaces an earlier one."""
+    x, side, main = torch.ones(1 << 20, device="npu"), torch.npu.Stream(), torch.npu.current_stream()
+    starts, resident = iter(range(OPERATIONS)), []
     for _ in range(10):
         for _ in range(OPERATIONS // 10 // 100):
             side.wait_stream(main)
             with torch.npu.stream(side):
-                for _ in range(50):
-                    y = x * 2
+                results = [x.narrow(0, next(starts), 64).neg() for _ in range(50)]
             main.wait_stream(side)
-            for _ in range(50):
-                x = y * 0.5
-        blocks.append(sys.getallocatedblocks())
-    print(f"\nPython's allocated blocks after each tenth of {OPERATIONS:,} calls on two streams: {blocks}")
+            for result in results:
+                x.narrow(0, next(starts), 64).add_(result)
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE >> 10)
+    growth = [size - resident[0] for size in resident[1:]]
+    print(f"\nKiB of resident memory gained since the first tenth of {OPERATIONS:,} calls on two streams: {growth}")
 
 
 def _compare_in_pairs(title, cases, seconds):
