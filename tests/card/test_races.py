@@ -268,6 +268,27 @@ def test_a_graphs_memory_does_not_go_back_to_the_stream_that_captured_it():
         assert (x * 3).sum().item() == 12
 
 
+def test_nor_does_the_memory_of_an_update():
+    x, out, side = settled(4), settled(4), torch.npu.Stream()
+
+    def body():
+        torch.npu.graph_task_group_begin(torch.npu.current_stream())
+        out.copy_(x)
+        return torch.npu.graph_task_group_end(torch.npu.current_stream())
+
+    graph, handle = captured(body)
+    for factor in (2, 3):
+        with torch.npu.stream(side):
+            torch.npu.graph_task_update_begin(side, handle)
+            out.copy_(workspace := x * factor)
+            torch.npu.graph_task_update_end(side)
+            del workspace
+            gc.collect()
+            x.neg()
+        graph.replay()
+    assert out.tolist() == [3.0] * 4
+
+
 @pytest.mark.parametrize("empty_cache", [torch.npu.empty_cache, torch.accelerator.empty_cache])
 def test_emptying_the_cache_waits_for_the_device(empty_cache):
     x = settled(4)

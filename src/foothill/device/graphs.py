@@ -34,6 +34,11 @@ class _Capture(RecordingQueue):
         self.auto_tasks = auto_tasks
         self.group: TaskGroup | None = None  # that has begun and not ended
 
+    def close(self) -> list[Item]:
+        items = super().close()
+        self.recorder.claim_memory()
+        return items
+
     def refuse_host_wait(self, what: str) -> None:
         faults.report(rules.CAPTURE_HOST_WAIT, f"{what} makes the host wait for {self.origin}, which is being captured")
 

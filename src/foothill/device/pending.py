@@ -107,12 +107,11 @@ def start(target: Tensor, source: Tensor, stream: StreamState) -> None:
     _report_overwritten(overwritten)
 
 
-def expect_writes(targets: Sequence[Tensor]) -> None:
+def expect_write(target: Tensor) -> None:
     """The device may overwrite the source of a copy. `races` checks that the streams order the two."""
-    for target in targets:
-        if (buffer := _buffer_of(target)) is not None:
-            for copy in buffer.copies.values():
-                copy.snapshot = None
+    if target.is_cpu and (buffer := _buffer_of(target)) is not None:
+        for copy in buffer.copies.values():
+            copy.snapshot = None
 
 
 def finish_seen() -> None:

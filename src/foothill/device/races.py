@@ -101,9 +101,10 @@ def _after_call(device: int, waits: bool, copied: Sequence[Tensor], *met: tuple[
     """`copied` is a copy's target and source. `met` pairs earlier accesses, oldest first, with this call's."""
     stream = streams.current_stream(device)
     with _lock, torch._C.DisableTorchFunction():
-        _join_devices(stream, copied)
+        if copied:
+            _join_devices(stream, copied)
+            pending.expect_write(copied[0])
         found = [_judge(_Access(*earlier), _Access(*later), was_freed) for earlier, later, was_freed in met]
-        pending.expect_writes(copied[:1])
         if stream.queue is None and waits:
             streams.synchronize_stream(stream)
         elif stream.queue is None and copied:

@@ -144,11 +144,14 @@ class Recorder:
             piece()
         self._pieces_run = len(self._pieces)
 
-    def outside(self) -> list[captured.Outside]:
-        """The memory that a finished recording uses and the program must keep."""
+    def claim_memory(self) -> None:
+        """Gives the graph what a finished recording allocated."""
         for tensor in (tensor for piece in self._pieces for tensor in piece.tensors):
             if (native().born(tensor) or 0) >= self._began:
                 captured.mark_as_graphs(tensor)
+
+    def outside(self) -> list[captured.Outside]:
+        """The rest of the memory that it uses, which the program must keep."""
         return [memory for memory in self._outside if not captured.is_graphs(memory.storage)]
 
     def _note_touch(self, tensor: torch.Tensor, touch: Touch) -> None:
