@@ -246,3 +246,23 @@ def test_a_large_constant_normalises_to_zero(fuse):
     x = torch.full((2, 6, 1001), 10000.1)
     results, _ = fuse(lambda x: (torch.layer_norm(x, (1001,)), torch.group_norm(x, 2)), x)
     assert not any(result.any() for result in results)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 4e18, 1e20, 5e37, math.inf])
+def test_moments_have_the_range_that_torch_gives_them(scale, fuse):
+    def function(x):
+        normalised = aten._native_batch_norm_legit_functional(x.T, None, None, x[:, 0], x[:, 1], True, 0.1, 1e-5)[0]
+        return x.std(1), *torch.var_mean(x, 1), normalised
+
+    x = torch.randn(4, 40, generator=torch.Generator().manual_seed(0)) * scale
+    results, steps = fuse(function, x)
+    assert not any(step.startswith("aten") for step in steps)
+    for result, expected in zip(results, function(x.double()), strict=True):
+        torch.testing.assert_close(result, expected.float(), rtol=1e-4, atol=1e-44, equal_nan=True)
+
+
+def test_a_value_near_the_limit_does_not_overflow_on_the_way(fuse):
+    x = torch.full((2, 6, 11), 3e38)
+    (normalised, added), _ = fuse(lambda x: (torch.group_norm(x, 2), x.sub(x, alpha=2)), x)
+    assert not normalised.any()
+    assert torch.equal(added, -x)

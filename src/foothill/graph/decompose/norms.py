@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from foothill.graph.decompose.reductions import Axes, corrected_variance, count_of, mean, reduce, sum_of_squares
+from foothill.graph.decompose.reductions import (
+    Axes,
+    corrected_variance,
+    count_of,
+    finite_or_zero,
+    mean,
+    reduce,
+    sum_of_squares,
+    wide_moments,
+)
 from foothill.graph.decompose.table import aten, decomposes
 from foothill.graph.nodes import Operand, Strided, apply
 from foothill.graph.results import Layout
@@ -80,7 +89,7 @@ def _group_norm(
     def each_channel(statistic: Strided) -> Strided:
         return statistic.expand((batch, groups, channels // groups, 1)).reshape([batch, channels, 1]).kept()
 
-    centre = reduce("sum", reduce("sum", grouped, 3), 2) / count
+    centre = reduce("sum", reduce("sum", grouped * (1 / count), 3), 2)  # a plain sum could overflow
     centred = x.reshape([batch, channels, pixels]) - each_channel(centre)
     squares, drift = (
         reduce("sum", sums.reshape([batch, groups, channels // groups, 1]), 2)
@@ -117,14 +126,13 @@ def _training_batch_norm(out: Layout, x: Strided, weight: Any, bias: Any, *stati
     running_centre, running_variance, training, momentum, eps = statistics_and_settings
     axes = [0, *range(2, x.ndim)]
     count = float(count_of(x, axes))
-    if not training or count == 1:
+    if not training or count == 1 or x.dtype == torch.float64:
         return NotImplemented
-    centre = mean(x, axes)
-    squares = sum_of_squares(x - centre, axes)
-    rstd = _costly(_inverse_deviation, squares, count, eps)
+    variance, centre = wide_moments(x, axes, count)
+    centre, rstd = centre.to(torch.float32), _costly(_inverse_deviation, variance, 1.0, eps).to(torch.float32)
     updated = (
         running_centre * (1 - momentum) + centre.reshape(running_centre.shape) * momentum,
-        running_variance * (1 - momentum) + squares.reshape(running_centre.shape) * (momentum / (count - 1)),
+        running_variance * (1 - momentum) + variance.reshape(running_centre.shape) * (momentum * count / (count - 1)),
     )
     return _per_channel(x, centre, rstd, weight, bias), centre, rstd, *updated
 
@@ -135,10 +143,6 @@ def _exp_of_difference(x: Tile, top: Tile) -> Tile:
 
 def _reciprocal(x: Tile) -> Tile:
     return 1.0 / x
-
-
-def _finite_or_zero(x: Tile) -> Tile:
-    return tl.where(abs(x) == math.inf, 0.0, x)
 
 
 def _reciprocal_or_zero(x: Tile) -> Tile:
@@ -159,7 +163,7 @@ def _safe_softmax(out: Layout, x: Strided, axis: int, dtype: torch.dtype | None)
     if out.dtype == torch.float64:
         return NotImplemented
     x = x.to(out.dtype)
-    weights = _costly(_exp_of_difference, x, _costly(_finite_or_zero, reduce("max", x, axis)))
+    weights = _costly(_exp_of_difference, x, _costly(finite_or_zero, reduce("max", x, axis)))
     return weights * _costly(_reciprocal_or_zero, reduce("sum", weights, axis))
 
 
@@ -180,5 +184,5 @@ def _logsumexp(out: Layout, x: Strided, axes: Sequence[int], keepdim: bool) -> A
     if out.dtype == torch.float64 or not axes:
         return NotImplemented
     x = x.to(out.dtype)
-    top = _costly(_finite_or_zero, reduce("max", x, axes))
+    top = _costly(finite_or_zero, reduce("max", x, axes))
     return _log_sum(x, top, axes) + top

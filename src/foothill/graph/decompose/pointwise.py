@@ -129,7 +129,8 @@ def clamp(x: Tile, low: Tile | float, high: Tile | float) -> Tile:
 
 
 def lerp(start: Tile, end: Tile, weight: Tile) -> Tile:
-    return tl.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1.0 - weight))
+    is_near_start = abs(weight) < 0.5
+    return tl.fma(tl.where(is_near_start, weight, weight - 1.0), end - start, tl.where(is_near_start, start, end))
 
 
 def sign(x: Tile) -> Tile:
@@ -200,7 +201,8 @@ for _packet, _decomposition in {
 
 
 def _add_scaled(x: Tile, y: Tile, alpha: Tile) -> Tile:
-    return x + y * alpha
+    """With one rounding, as in torch, so the product alone cannot overflow."""
+    return tl.fma(y, alpha, x) if x.dtype.is_floating_point else x + y * alpha
 
 
 @decomposes(aten.add.Tensor, aten.add.Scalar)

@@ -134,19 +134,36 @@ def _mean(out: Layout, x: Strided, axes: Axes = None, keepdim: bool = False, *, 
 
 
 def corrected_variance(squares: tl.Tile, drift: tl.Tile, count: tl.Tile, freedom: tl.Tile) -> tl.Tile:
-    return tl.maximum(squares - drift / count * drift, 0.0) / freedom
+    """From the sums of the values and of their squares, both taken about any point near the mean."""
+    has_overflowed = (squares == math.inf) & (abs(drift) < math.inf)  # an infinite value gives NaN instead
+    correction = tl.where(has_overflowed, 0.0, drift / count * drift)
+    return tl.maximum(squares - correction, 0.0) / freedom
+
+
+def finite_or_zero(x: tl.Tile) -> tl.Tile:
+    return tl.where(abs(x) == math.inf, 0.0, x)
+
+
+def wide_moments(x: Strided, axes: Axes, freedom: float) -> tuple[Strided, Strided]:
+    """The variance and the mean in float64, as torch computes them: no square of a narrower float leaves its range.
+
+    The spare digits also let one pass do, about the first element.
+    """
+    first, count = x, float(count_of(x, axes))
+    for axis in axes_of(x, axes):
+        first = first.narrow(axis, 0, 1)
+    origin = apply(finite_or_zero, first, dtype=torch.float64, is_costly=True)
+    squares, drift = sum_of_squares(x - origin, axes), reduce("sum", x - origin, axes)
+    variance = apply(corrected_variance, squares, drift, count, float(freedom), dtype=torch.float64, is_costly=True)
+    return variance, origin + drift / count
 
 
 @decomposes(aten.var_mean.correction)
 def _var_mean(out: Layout, x: Strided, axes: Axes, correction: float | None, keepdim: bool) -> Any:
-    count = count_of(x, axes)
-    freedom = count - (1 if correction is None else correction)
-    if freedom <= 0:
-        return NotImplemented  # torch warns
-    centre = mean(x, axes)
-    # Rounding leaves the centre a little off, which counts where the mean is large beside the spread.
-    sums = sum_of_squares(x - centre, axes), reduce("sum", x - centre, axes)
-    return apply(corrected_variance, *sums, float(count), float(freedom), dtype=centre.dtype, is_costly=True), centre
+    freedom = count_of(x, axes) - (1 if correction is None else correction)
+    if freedom <= 0 or x.dtype == torch.float64:  # torch warns of the first, and no type is wider than the second
+        return NotImplemented
+    return wide_moments(x, axes, freedom)
 
 
 @decomposes(aten.var.correction)
