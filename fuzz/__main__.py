@@ -1,36 +1,86 @@
-"""Runs random programs in each mode, and prints those whose results differ from torch's on the CPU."""
+"""Runs random programs, each in one mode, and prints those whose results differ from torch's on the CPU."""
 
 import argparse
-import faulthandler
-import itertools
+import collections
+import contextlib
+import multiprocessing
 import time
-import warnings
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
 
-from fuzz.compare import fault_in, shrink
-from fuzz.modes import MODES
-from fuzz.programs import generate
+BATCH = 10_000  # programs for one process, in which every kernel stays loaded
+REPORT_EVERY = 250
+OUTCOMES = ("clean", "skipped", "wrong", "raised", "crashed")
+Record = tuple[int, str, str, float]  # seed, mode, outcome and CPU seconds
+
+
+def _work(seeds: range, names: Sequence[str] | None, parent: Connection) -> None:
+    from fuzz import worker  # only a worker needs torch
+
+    worker.run_seeds(seeds, names, parent)
+
+
+def _batch(seeds: range, names: Sequence[str] | None) -> Iterator[Record]:
+    """It ends early at a crash."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process, running = context.Process(target=_work, args=(seeds, names, sender)), None
+    process.start()
+    sender.close()
+    try:
+        with contextlib.suppress(EOFError):
+            while True:
+                seed, name, outcome, seconds = receiver.recv()
+                running = None if outcome else (seed, name)
+                if outcome:
+                    yield seed, name, outcome, seconds
+        process.join()
+    finally:
+        process.kill()
+    if running:
+        print(f"\nseed {running[0]} crashes in mode {running[1]}, with status {process.exitcode}\n", flush=True)
+        yield *running, "crashed", 0.0
+    elif process.exitcode:
+        raise SystemExit(process.exitcode)
+
+
+def _records(first: int, end: int, names: Sequence[str] | None) -> Iterator[Record]:
+    while first < end:
+        for record in _batch(range(first, min(first + BATCH, end)), names):
+            first = record[0] + 1
+            yield record
+
+
+def _table(records: Sequence[Record]) -> str:
+    by_mode = collections.defaultdict(list)
+    for record in sorted(records, key=lambda record: record[1]):
+        by_mode[record[1]].append(record)
+    rows = [(f"seeds {records[0][0]} to {records[-1][0]}", *OUTCOMES, "CPU ms each")]
+    for name, own in (*by_mode.items(), ("all", records)):
+        counts = collections.Counter(outcome for _, _, outcome, _ in own)
+        milliseconds = round(1000 * sum(seconds for *_, seconds in own) / len(own))
+        rows.append((name, *(counts[outcome] for outcome in OUTCOMES), milliseconds))
+    return "\n".join(f"{name:28}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in rows)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, help="how many programs to run; by default as many as time allows")
+    parser.add_argument("--count", type=int, default=10**9, help="how many programs; by default what time allows")
     parser.add_argument("--seconds", type=float, default=3600)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="+", help="docs/fuzzing.md lists them; by default all")
     options = parser.parse_args()
-    faulthandler.enable()
-    warnings.simplefilter("ignore")
-    deadline, programs, faults = time.monotonic() + options.seconds, 0, 0
-    for seed in itertools.islice(itertools.count(options.first), options.count):
-        if time.monotonic() > deadline:
-            break
-        print(f"seed {seed}", end="\r", flush=True)  # so that a crash can be repeated
-        program, programs = generate(seed), programs + 1
-        if name := next((name for name in options.modes if fault_in(program, MODES[name])), None):
-            faults, small = faults + 1, shrink(program, MODES[name])
-            print(f"seed {seed} fails in mode {name}:\n{small}\n{fault_in(small, MODES[name])}\n", flush=True)
-    print(f"{programs} programs, {faults} faults")
-    return int(faults > 0)
+    deadline, records = time.monotonic() + options.seconds, []
+    with contextlib.closing(_records(options.first, options.first + options.count, options.modes)) as pending:
+        for record in pending:
+            if records and len(records) % REPORT_EVERY == 0:
+                print(_table(records), flush=True)
+            records.append(record)
+            if time.monotonic() > deadline:
+                break
+    if records:
+        print(_table(records))
+    return int(any(outcome not in ("clean", "skipped") for _, _, outcome, _ in records))
 
 
 if __name__ == "__main__":

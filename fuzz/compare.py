@@ -1,43 +1,64 @@
 """Judges a program against torch on the CPU, and shrinks one that fails."""
 
 import dataclasses
+import enum
+import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import torch
+from foothill.card.faults import CardError
+from foothill.graph.capture import Stuck
+from fuzz.generate import is_sound
+from fuzz.modes import Mode
+from fuzz.programs import Program, target_of
+from fuzz.reference import Reference
 
-from fuzz.modes import Mode, reference
-from fuzz.programs import Program
+
+class Outcome(enum.Enum):
+    CLEAN = "clean"
+    SKIPPED = "skipped"  # the card would refuse the program, or it needs Python between its tapes
+    WRONG = "wrong"
+    RAISED = "raised"
 
 
-def fault_in(program: Program, mode: Mode) -> str | None:
-    wanted = reference(program)
-    names = [*program.outputs, *(f"x{number}" for number in range(len(program.inputs)))]
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str = ""
+
+
+def judge(program: Program, mode: Mode) -> Verdict:
+    reference_of = functools.cache(Reference)
     try:
-        for name, got, want in zip(names, mode(program), wanted, strict=True):
-            slack = max(4 * torch.finfo(want.dtype).eps, 2e-5) if name.startswith("r") else 0
-            torch.testing.assert_close(
-                got.cpu(), want, rtol=slack, atol=slack, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
-            )
+        for number, (case, results) in enumerate(mode.run(program), 1):
+            for name, got in results.items():
+                if difference := reference_of(case).difference(name, got.cpu()):
+                    inputs = "" if case is program else "".join(f"\n{described}" for described in case.inputs)
+                    return Verdict(Outcome.WRONG, f"In run {number}, {difference}{inputs}")
+    except (CardError, Stuck) as refusal:
+        return Verdict(Outcome.SKIPPED, f"{type(refusal).__name__}: {refusal.__context__ or refusal}")
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
+        return Verdict(Outcome.RAISED, f"{type(error).__name__}: {str(error)[:600]}")
+    return Verdict(Outcome.CLEAN)
 
 
-def shrink(program: Program, mode: Mode) -> Program:
-    while smaller := next((simpler for simpler in _simpler(program) if _still_fails(simpler, mode)), None):
+def shrink(program: Program, mode: Mode, outcome: Outcome) -> Program:
+    def still_fails(simpler: Program) -> bool:
+        return is_sound(simpler) and judge(simpler, mode).outcome is outcome
+
+    while smaller := next(filter(still_fails, _simpler(program)), None):
         program = smaller
     return program
 
 
-def _still_fails(program: Program, mode: Mode) -> bool:
-    try:
-        return fault_in(program, mode) is not None
-    except (NameError, RuntimeError):  # torch itself no longer runs it
-        return False
-
-
 def _simpler(program: Program) -> Iterator[Program]:
-    for field in ("outputs", "lines"):
-        items = getattr(program, field)
-        for dropped in reversed(range(len(items))):
-            yield dataclasses.replace(program, **{field: items[:dropped] + items[dropped + 1 :]})
+    changed, lines = functools.partial(dataclasses.replace, program), program.lines
+    for end, line in enumerate(lines, 1):
+        if (name := target_of(line)) and (lines[:end], (name,)) != (lines, program.outputs):
+            yield changed(lines=lines[:end], outputs=(name,))
+    for dropped in reversed(range(len(lines))):
+        outputs = tuple(name for name in program.outputs if name != target_of(lines[dropped]))
+        yield changed(lines=lines[:dropped] + lines[dropped + 1 :], outputs=outputs)
+    for number, old in enumerate(program.inputs):
+        for new in (old._replace(has_specials=False), old.contiguous()):
+            if new != old:
+                yield changed(inputs=(*program.inputs[:number], new, *program.inputs[number + 1 :]))

@@ -1,22 +1,24 @@
-"""Random torch programs, as lines of Python.
+"""A program is its inputs and lines of Python over them.
 
-Values stay small whole numbers, NaN or infinite, so every type computes them exactly and any difference is a fault.
-Operators that round come last, and nothing reads their results.
+A name says how a value is judged. Inputs (x) and exact values (t) hold small whole numbers, NaN or infinities, which
+every type computes exactly, so any difference is a fault. Rounded values (r) get a tolerance.
 """
 
+import functools
 import math
-import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-DTYPES = (torch.float32,) * 4 + (torch.float16, torch.bfloat16) * 2 + (torch.int64, torch.int32, torch.bool)
-SIZES = (1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 70, 130)
-LARGEST_VALUE = 64  # sums of a few stay exact in bfloat16
-MOST_ELEMENTS = 60_000
+from fuzz import pypto_on_torch
+
+Place = Callable[[torch.Tensor], torch.Tensor]
+Function = Callable[..., tuple[torch.Tensor, ...]]
 
 
 class Input(NamedTuple):
@@ -24,223 +26,96 @@ class Input(NamedTuple):
     dtype: torch.dtype
     order: tuple[int, ...]  # of its axes in memory
     step: int  # between neighbours on the innermost of them
-    has_specials: bool
+    seed: int
+    density: float = 1.0  # factors are sparse, which keeps sums small
+    has_specials: bool = False
+    is_parameter: bool = False
 
-    def make(self, seed: int, place: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> torch.Tensor:
+    def contiguous(self) -> "Input":
+        return self._replace(order=tuple(range(len(self.shape))), step=1)
+
+    def make(self, place: Place = lambda x: x) -> torch.Tensor:
         """`place` moves the dense tensor that the input is a view of."""
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(self.seed)
         shape = [self.shape[axis] for axis in self.order]
-        dense = torch.randint(-2, 3, [*shape[:-1], shape[-1] * self.step] if shape else [], generator=generator).float()
+        shape[-1:] = [size * self.step for size in shape[-1:]]
+        dense = torch.randint(-2, 3, shape, generator=generator, dtype=torch.int8)
+        if self.density < 1:
+            dense *= torch.rand(shape, generator=generator) < self.density
+        dense = dense.to(self.dtype)
         if self.has_specials and self.dtype.is_floating_point and dense.numel():
             spots = torch.randint(dense.numel(), (3,), generator=generator)
-            dense.view(-1)[spots] = torch.tensor([math.nan, math.inf, -math.inf])
-        placed = place(dense.to(self.dtype))
+            dense.view(-1)[spots] = torch.tensor([math.nan, math.inf, -math.inf], dtype=self.dtype)
+        placed = place(dense)
         spaced = placed[..., self.step - 1 :: self.step] if shape else placed
-        return spaced.permute([self.order.index(axis) for axis in range(len(shape))])
+        tensor = spaced.permute([self.order.index(axis) for axis in range(len(shape))])
+        return torch.nn.Parameter(tensor, requires_grad=False) if self.is_parameter else tensor
 
 
 @dataclass(frozen=True)
 class Program:
     inputs: tuple[Input, ...]
     lines: tuple[str, ...]
-    outputs: tuple[str, ...]  # a name that starts with r holds rounded values
+    outputs: tuple[str, ...]
+    differentiates: bool = False
+
+    @property
+    def parameters(self) -> list[str]:
+        return [f"x{number}" for number in range(len(self.inputs))]
 
     @property
     def source(self) -> str:
-        parameters = ", ".join(f"x{number}" for number in range(len(self.inputs)))
-        body = [*self.lines, f"return ({''.join(f'{name}, ' for name in self.outputs)})"]
-        return "\n    ".join([f"def program({parameters}):", *body])
+        body = "\n".join([*self.lines, f"return ({''.join(f'{name}, ' for name in self.outputs)})"])
+        return f"def program({', '.join(self.parameters)}):\n{body}".replace("\n", "\n    ")
 
-    def function(self) -> Callable[..., tuple[torch.Tensor, ...]]:
-        scope = {"torch": torch, "F": F}
+    def function(self, **modules: Any) -> Function:
+        scope = {"torch": torch, "F": F, "inf": math.inf, **modules}
         exec(self.source, scope)
         return scope["program"]
+
+    def tensors(self, place: Place = lambda x: x) -> list[torch.Tensor]:
+        made = [described.make(place) for described in self.inputs]
+        return [x.detach().requires_grad_(x.is_floating_point()) for x in made] if self.differentiates else made
+
+    def results(self, outputs: tuple[torch.Tensor, ...], inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """All that is judged after a call: the outputs, the inputs as they are now, and their gradients."""
+        found = dict(zip([*self.outputs, *self.parameters], [*outputs, *inputs], strict=True))
+        if self.differentiates:
+            ends = [output for output in outputs if output.requires_grad]
+            leaves = {name: x for name, x in zip(self.parameters, inputs, strict=True) if x.requires_grad}
+            gradients = torch.autograd.grad(ends, leaves, list(map(_slope, ends)), materialize_grads=True)
+            found |= {f"gradient of {name}": gradient for name, gradient in gradients.items()}
+        return {name: tensor.detach() for name, tensor in found.items()}
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.inputs), self.source])
 
 
-def generate(seed: int) -> Program:
-    rng = random.Random(seed)
-    shape = _shape(rng)
-    inputs = tuple(_input(rng, shape) for _ in range(rng.randint(1, 3)))
-    program = Program(inputs, (), tuple(f"x{number}" for number in range(len(inputs))))
-    values = dict(zip(program.outputs, _run(program), strict=True))
-    wanted = rng.randint(2, 12)
-    for number in range(4 * wanted):
-        is_last = len(program.lines) >= wanted - 1
-        name = f"{'r' if is_last and rng.random() < 0.5 else 't'}{number}"
-        longer = Program(inputs, (*program.lines, _Writer(rng, values).line(name)), program.outputs)
-        if longer.lines[-1].startswith(f"{name} ="):
-            longer = Program(inputs, longer.lines, (*program.outputs, name))
-        try:
-            results = dict(zip(longer.outputs, _run(longer), strict=True))
-        except (RuntimeError, IndexError, ValueError, TypeError):
-            continue
-        if "interpolate" in longer.lines[-1] and not results[name].numel():
-            continue  # torch cannot trace that
-        if all(_is_tame(value) or name.startswith("r") for name, value in results.items()):
-            program, values = longer, results
-            if is_last:
-                break
-    *earlier, last = program.outputs
-    return Program(inputs, program.lines, (*(name for name in earlier if rng.random() < 0.3), last))
+def _slope(output: torch.Tensor) -> torch.Tensor:
+    return (torch.arange(output.numel()) % 7 % 4 - 1).view(output.shape).to(output.device, output.dtype)
 
 
-def _run(program: Program) -> tuple[torch.Tensor, ...]:
-    return program.function()(*(described.make(number) for number, described in enumerate(program.inputs)))
+def is_rounded(name: str) -> bool:
+    return name[0] not in "xt"
 
 
-def _is_tame(value: torch.Tensor) -> bool:
-    finite = value.double().nan_to_num(0, 0, 0)
-    return value.numel() <= MOST_ELEMENTS and value.ndim <= 6 and bool((finite.abs() <= LARGEST_VALUE).all())
+def target_of(line: str) -> str | None:
+    """The value that a line makes. None for a write in place."""
+    found = re.match(r"(\w+) = ", line)
+    return found[1] if found else None
 
 
-def _shape(rng: random.Random) -> tuple[int, ...]:
-    while math.prod(shape := [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]) > MOST_ELEMENTS // 2:
-        pass
-    if rng.random() < 0.03:
-        shape[rng.randrange(len(shape))] = 0
-    return tuple(shape)
+def operands_of(line: str) -> list[str]:
+    return sorted(set(re.findall(r"\b[xtr]\d+\b", line)) - {target_of(line)})
 
 
-def _input(rng: random.Random, shape: tuple[int, ...]) -> Input:
-    if rng.random() < 0.25:
-        shape = tuple(rng.choice([size, size, 1]) for size in shape[rng.randint(0, len(shape)) :])
-    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
-    return Input(shape, rng.choice(DTYPES), tuple(order), rng.choice([1] * 6 + [2, 3]), rng.random() < 0.15)
+def execute(line: str, values: dict[str, torch.Tensor]) -> torch.Tensor | None:
+    """Run a line with torch alone, and return the value that it makes."""
+    scope = {"torch": torch, "F": F, "inf": math.inf, "pypto": pypto_on_torch, **values}
+    exec(_compiled(line), scope)
+    return scope.get(target_of(line))
 
 
-class _Writer:
-    """Writes one line over the values so far. It may be one that torch refuses."""
-
-    def __init__(self, rng: random.Random, values: dict[str, torch.Tensor]) -> None:
-        self.rng = rng
-        self.x = rng.choice([*values, *list(values)[-2:] * 3])
-        self.tensor = values[self.x]
-        self.y = rng.choice([name for name, other in values.items() if other.shape == self.tensor.shape] + [*values])
-        self.shares = values[self.y].untyped_storage().data_ptr() == self.tensor.untyped_storage().data_ptr()
-        self.axis = rng.randrange(max(self.tensor.ndim, 1))
-        self.size = self.tensor.shape[self.axis] if self.tensor.ndim else 1
-
-    def line(self, name: str) -> str:
-        if name.startswith("r"):
-            return f"{name} = {self.rounding()}"
-        kinds = (
-            [self.view] * 3 + [self.pointwise] * 3 + [self.reduction, self.move, self.move, self.product, self.write]
-        )
-        kind = self.rng.choice(kinds)
-        return kind() if kind == self.write else f"{name} = {kind()}"
-
-    def part(self) -> str:
-        start = self.rng.randrange(self.size // 2 + 1)
-        stop, step = self.rng.randint(start, self.size) or self.size, self.rng.choice([1, 1, 2, 3])
-        return f"{self.x}[{':, ' * self.axis}{start}:{stop}:{step}]"
-
-    def view(self) -> str:
-        x, axis, rng, rank = self.x, self.axis, self.rng, self.tensor.ndim
-        factor = rng.choice([n for n in range(1, self.size + 1) if self.size % n == 0] or [1])
-        return rng.choice(
-            [
-                self.part(),
-                f"{x}.permute({rng.sample(range(rank), rank)})",
-                f"{x}.unflatten({axis}, ({factor}, -1))",
-                f"{x}.flatten({axis})",
-                f"{x}.reshape({self.tensor.shape[::-1]})",
-                f"{x}.select({axis}, {rng.randrange(max(self.size, 1))})",
-                f"{x}.unsqueeze({axis})",
-                f"{x}.expand(2, *{x}.shape)",
-                f"{x}.chunk(2, {axis})[-1]",
-                f"{x}.diagonal()",
-                f"{x}.unfold({axis}, 2, {rng.choice([1, 2])})",
-            ]
-        )
-
-    def pointwise(self) -> str:
-        x, y, rng = self.x, self.y, self.rng
-        return rng.choice(
-            [
-                *(f"{x} {operator} {rng.choice([y, y, 2, -1, 2.0])}" for operator in ("+", "-", "*", "<", "==", "&")),
-                *(f"{x}.{method}()" for method in ("neg", "abs", "relu", "sign", "square", "clone", "contiguous")),
-                *(f"{x}.{method}()" for method in ("isnan", "logical_not", "float", "half", "bfloat16", "bool")),
-                f"torch.{rng.choice(['maximum', 'minimum'])}({x}, {y})",
-                f"torch.where({x} > 0, {y}, {rng.choice([x, 3])})",
-                f"torch.add({x}, {y}, alpha=2)",
-                f"{x}.masked_fill({y} < 1, {rng.choice([1, 'float(' + repr('-inf') + ')'])})",
-                f"{x}.clamp(-1, 2)",
-                f"{x}.nan_to_num(1, 2, 3).{rng.choice(['int', 'long'])}()",
-                f"{x} {rng.choice(['//', '%'])} {rng.choice([2, 3, -2])}",
-                f"{x} + torch.arange({x}.shape[-1], device={x}.device) % 3",
-            ]
-        )
-
-    def reduction(self) -> str:
-        rng, rank = self.rng, self.tensor.ndim
-        axes = rng.sample(range(rank), rng.randint(min(rank, 1), rank))
-        return rng.choice(
-            [
-                *(f"{self.x}.{method}({axes}, {rng.random() < 0.6})" for method in ("sum", "amax", "amin", "any")),
-                *(f"{self.x}.{method}({self.axis})" for method in ("argmax", "cumsum", "all")),
-                f"{self.x}.max({self.axis})[{rng.randrange(2)}]",
-            ]
-        )
-
-    def move(self) -> str:
-        x, y, axis, rng = self.x, self.y, self.axis, self.rng
-        return rng.choice(
-            [
-                f"torch.cat([{x}, {y}, {self.part()}], {axis})",
-                f"torch.stack([{x}, {y}], {rng.choice([axis, -1])})",
-                f"{x}.flip({axis})",
-                f"{x}.roll({rng.randint(-5, 5)}, {axis})",
-                f"F.pad({x}, {[rng.randint(-1, 3) for _ in range(rng.choice([2, 4]))]}, value=1)",
-                f"{x}.repeat({[rng.choice([1, 1, 2]) for _ in self.tensor.shape]})",
-                f"{x}.repeat_interleave(2, {axis})",
-                f"{x}.index_select({axis}, torch.arange(9, device={x}.device) * 7 % {self.size})",
-                f"{x}.gather({axis}, ({y} > 0).long())",
-                f"{x}.{rng.choice(['tril', 'triu'])}({rng.randint(-1, 1)})",
-                f"F.interpolate({x}, scale_factor=2)",
-            ]
-        )
-
-    def product(self) -> str:
-        x, y, rng = self.x, self.y, self.rng
-        side, options = rng.choice([1, 2, 3]), f"stride={rng.choice([1, 1, 2])}, padding={rng.randrange(2)}"
-        # Sparse factors keep the sums small.
-        sparse = f"({y} == 2).to({x}.dtype)"
-        filters = f"{sparse}.flatten().repeat(3 * {x}.shape[1] * {side**2})[: 3 * {x}.shape[1] * {side**2}]"
-        return rng.choice(
-            [
-                f"{x} @ {sparse}.mT",
-                f"{x}.mT @ {sparse}",
-                f"F.linear({x}, {sparse}.flatten(0, -2)[:19]).relu()",
-                f"F.conv2d({x}, {filters}.view(3, -1, {side}, {side}), {options})",
-            ]
-        )
-
-    def write(self) -> str:
-        target = self.rng.choice([self.x, self.part()])
-        apart = (
-            0 not in self.tensor.stride()
-            and self.tensor.numel() * self.tensor.itemsize <= self.tensor.untyped_storage().nbytes()
-        )
-        if not apart or len(set(self.tensor.stride())) < self.tensor.ndim:
-            return "raise ValueError"  # torch leaves a write to overlapping elements undefined
-        source = f"{self.y}.clone()" if self.shares else self.y
-        calls = ["mul_(2)", "fill_(1)", "relu_()", "neg_()", f"add_({source})", f"copy_({source})"]
-        return f"{target}.{self.rng.choice([*calls, f'masked_fill_({self.y} > 0, 0)'])}"
-
-    def rounding(self) -> str:
-        x, y, axis = self.x, self.y, self.axis
-        return self.rng.choice(
-            [
-                *(f"{x}.{method}()" for method in ("tanh", "sigmoid", "sin", "erf", "sqrt", "log1p", "reciprocal")),
-                *(f"F.{name}({x})" for name in ("gelu", "silu", "softplus")),
-                *(f"{x}.{method}({axis})" for method in ("softmax", "log_softmax", "mean", "var", "logsumexp")),
-                f"{x} / {y}",
-                f"F.layer_norm({x}, {x}.shape[{axis}:], eps=0.5)",
-                f"F.rms_norm({x}, {x}.shape[{axis}:], eps=0.5)",
-                f"F.group_norm({x}, 1, eps=0.5)",
-                f"F.interpolate({x}, scale_factor=1.5, mode='bilinear')",
-            ]
-        )
+@functools.lru_cache(256)
+def _compiled(line: str) -> CodeType:
+    return compile(pypto_on_torch.with_python_conditions(line), "<program>", "exec")
