@@ -56,6 +56,18 @@ class Panels:
         form = panel_format(dtype, processor)
         return Panels(local(dtype, form.shape(depth, columns), dense=True), columns, form)
 
+    @staticmethod
+    def of_pairs(even: Tile, odd: Tile) -> Panels:
+        """One panel of bfloat16, from its even and its odd rows in float32, where the format's group is 2.
+
+        Unlike `store`, this joins the pass that computes the rows. Ties round away from zero, and a NaN may be lost.
+        """
+        form = panel_format(torch.bfloat16)
+        words = local(torch.int32, (1, even.shape[0], form.width), dense=True)
+        low, high = (rows.bitcast(torch.int32) + 0x8000 for rows in (even, odd))
+        words[0, :, : even.shape[1]].store((low >> 16) & 0xFFFF | high & ~0xFFFF)
+        return Panels(words, even.shape[1], form)
+
     def __getitem__(self, spans: tuple[Span, Span]) -> Panels:
         """Part of the depth, from the start of a group, and part of the columns, from the start of a panel."""
         depth, columns = spans

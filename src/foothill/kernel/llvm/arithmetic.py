@@ -58,6 +58,8 @@ def _float(asm: Assembly, op: str, *operands: Reg) -> Reg:
         return asm.value(f"fneg {x}", x.dtype, x.lanes)
     if op == "scale":
         return _scale(asm, x, *others)
+    if op == "exp2" and x.dtype == torch.float32 and asm.processor.name == "avx512" and x.lanes % 16 == 0:
+        return join(asm, [_unclamped_exp2(asm, asm.part(x, at, 16)) for at in range(0, x.lanes, 16)])
     if op in elementary.FUNCTIONS:
         return _elementary(asm, op, x) if x.dtype == torch.float32 else _from_libm(asm, op, x)
     return asm.intrinsic(_FLOAT_INTRINSICS.get(op, op), x.dtype, x.lanes, x, *others)
@@ -87,6 +89,16 @@ def _scale(asm: Assembly, x: Reg, exponent: Reg) -> Reg:
     for part in (half, asm.binary("sub", whole, half)):  # in two steps, so that each factor is a normal number
         x = asm.binary("fmul", x, asm.convert("bitcast", asm.binary("shl", asm.binary("add", part, 127), 23), x.dtype))
     return x
+
+
+def _unclamped_exp2(asm: Assembly, x: Reg) -> Reg:
+    """The same bits in fewer steps: AVX-512 takes the fraction of infinity to be 0, and scales by any exponent."""
+    rest = (constant(0, x.dtype, x.lanes), constant(-1, torch.int16), constant(4, torch.int32))
+    fraction = asm.intrinsic("x86.avx512.mask.reduce.ps.512", x.dtype, x.lanes, x, constant(8, torch.int32), *rest)
+    power = constant(elementary.EXP2[-1], x.dtype, x.lanes)
+    for coefficient in elementary.EXP2[-2::-1]:
+        power = _float(asm, "fma", power, fraction, constant(coefficient, x.dtype))
+    return _scale(asm, power, asm.binary("fsub", x, fraction))
 
 
 def join(asm: Assembly, parts: list[Reg]) -> Reg:

@@ -33,6 +33,8 @@ def emit_dot(code: Evaluator, target: ir.Window, dot: ir.Dot) -> None:
     left, right = window_of(dot.left), window_of(dot.right)
     start = None if dot.start is None else window_of(dot.start)
     is_packed, group = len(right.shape) == 3, routine.product.group
+    per_word = right.buffer.dtype.itemsize // routine.product.right.itemsize
+    panel = code.dim(right.strides[0] if is_packed else products.panel_width(asm.processor))
     operands = multiply.Operands(
         rows=code.dim(dot.shape[0]),
         columns=code.dim(dot.shape[1]),
@@ -41,8 +43,8 @@ def emit_dot(code: Evaluator, target: ir.Window, dot: ir.Dot) -> None:
         left_row=code.dim(left.strides[0]),
         left_step=code.dim(left.strides[1] if group == 1 else group),
         right=code.address(right),
-        right_panel=code.dim(right.strides[0] if is_packed else products.panel_width(asm.processor)),
-        right_step=code.dim(right.strides[-2]),
+        right_panel=asm.binary("mul", panel, per_word),
+        right_step=asm.binary("mul", code.dim(right.strides[-2]), per_word),
         start="null" if start is None else code.address(start),
         start_row=ZERO if start is None else code.dim(start.strides[0]),
         result=code.address(target),

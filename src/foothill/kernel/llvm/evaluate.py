@@ -24,8 +24,8 @@ class Evaluator:
         self.tail: Reg | None = None  # the lanes that lie inside the tile, while a partial vector is computed
         self._known: ChainMap[tuple[ir.Value, Point], Position] = ChainMap()
 
-    def define(self, scalar: ir.Value, register: Reg) -> None:
-        self._known[scalar, ()] = register
+    def define(self, value: ir.Value, register: Reg, point: Point = ()) -> None:
+        self._known[value, point] = register
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

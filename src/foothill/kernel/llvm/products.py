@@ -30,6 +30,8 @@ class Product(NamedTuple):
 
 def choose(processor: Processor, left: torch.dtype, right: torch.dtype) -> Product:
     features = processor.features
+    if right == torch.int32:  # panels whose words each hold a group
+        right = left
     if right == torch.int8:
         if ("avx512vnni" if processor.name == "avx512" else "avxvnni") in features:
             return Product("vpdpbusd", torch.int8, right, 4)

@@ -68,6 +68,16 @@ def _emit_store(code: Evaluator, store: ir.Store | ir.Scatter, point: Point) -> 
         )
 
 
+def _hand_on(code: Evaluator, store: ir.Store | ir.Scatter, later: Stores, point: Point) -> None:
+    """Later stores of the sweep take a local's new value from its register. LLVM cannot tell locals apart."""
+    if isinstance(store, ir.Scatter) or isinstance(store.value, ir.Reduce):
+        return
+    if isinstance(store.window.buffer, ir.Local):
+        for tile in computed_tiles(later):
+            if isinstance(tile, ir.Load) and tile.window.same_as(store.window):
+                code.define(tile, code.value(store.value, point), point)
+
+
 def _fold_into(code: Evaluator, window: ir.Window, fold: ir.Reduce, value: Reg, point: Point) -> None:
     place = code.place(window, point)
     place.store(compute(code.asm, fold.op, fold.dtype, place.load(code.tail), value), code.tail)
@@ -84,7 +94,7 @@ def _vectors_per_step(stores: Stores, folds: bool, registers: int) -> int:
     if cost > 150 or any(isinstance(tile, ir.Gather) or _is_strided(tile) for tile in tiles):
         return 1
     is_long_chain = 24 <= cost <= 64 and registers >= 32  # such as exp, whose steps wait for each other
-    return 4 if (cost < 12 if folds else is_long_chain) else 2
+    return 4 if is_long_chain or (folds and cost < 12) else 2
 
 
 class _Folding:
@@ -119,9 +129,10 @@ class _Folding:
 
     def step(self, point: Point, accumulators: dict[ir.Node, Cell]) -> None:
         code = self.code
-        for store in self.stores:
+        for position, store in enumerate(self.stores):
             if store not in self.folds:
                 _emit_store(code, store, point)
+                _hand_on(code, store, self.stores[position + 1 :], point)
                 continue
             fold, before = self.folds[store], accumulators[store].get()
             after = compute(code.asm, fold.op, fold.dtype, before, code.value(fold.operand, point))

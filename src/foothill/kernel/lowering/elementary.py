@@ -16,7 +16,7 @@ from foothill.kernel.tiles import Operand, Tile, apply, as_tile, where
 _Code = TypeVar("_Code")
 
 _EXP_TAIL = (0.500000006, 0.166665427, 0.0416662811, 0.00836663138, 0.00139465306)  # (e^r - 1 - r) / r², |r| < 0.35
-_EXP2 = (1.0, 0.693146978, 0.240222421, 0.055507336, 0.00967151135, 0.00132647665)  # 2^r, |r| <= 0.5
+EXP2 = (1.0, 0.693146978, 0.240222421, 0.055507336, 0.00967151135, 0.00132647665)  # 2^r, |r| <= 0.5
 _LOG_TAIL = (  # (log(1 + f) - f) / f², -0.293 < f < 0.415
     *(-0.499999892, 0.333333082, -0.250015181, 0.200030252, -0.166112161),
     *(0.141632692, -0.132082247, 0.130061865, -0.0782632367),
@@ -69,7 +69,7 @@ def _exp(x: Tile) -> Tile:
 def _exp2(x: Tile) -> Tile:
     clamped = _clamp(x, -152.0, 130.0)
     whole = apply("round", clamped)
-    return _scale(_polynomial(clamped - whole, _EXP2), whole)
+    return _scale(_polynomial(clamped - whole, EXP2), whole)
 
 
 def _moderate_expm1(x: Tile) -> Tile:
