@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu  # noqa: F401
 
+from benchmarks import _peak
 from benchmarks.harness import Case, compare
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -34,7 +35,7 @@ def cases(sizes: tuple[tuple[int, ...], ...], training: bool = False) -> Iterato
                 for name, device in (("foothill", "npu"), ("eager", "cpu"))
             }
             name = f"{batch}×{heads}/{key_heads}×{rows}×{keys}×{size}{' causal' * causal}, {str(dtype)[6:]}"
-            yield Case(name, contenders, work=(work, "GFLOP"))
+            yield Case(name, contenders, work=(work, "GFLOP"), peak=_peak.multiply_adds(dtype))
 
 
 def main() -> None:

@@ -21,12 +21,29 @@ class Problem(NamedTuple):
     before: int = UNLIMITED
     after: int = UNLIMITED
 
-    def grouped(self, view: View) -> View:
-        """[batch, heads, ...] as [batch, key heads, heads in a group, ...]."""
+    @property
+    def scales_first(self) -> bool:
+        """Otherwise scores keep their order and their -inf when scaled, so that can wait, which saves a pass."""
+        return self.bias is not None or not 1e-20 < self.scale < 1e20
+
+    @property
+    def edges(self) -> tuple[int, int] | None:
+        """Those of the band, unless it hides nothing."""
+        if self.before >= self.query.shape[2] - 1 and self.after >= self.key.shape[2] - 1:
+            return None
+        return min(self.before, UNLIMITED), min(self.after, UNLIMITED)
+
+    def grouped(self, view: View, may_turn: bool = True) -> View:
+        """[batch, heads, rows, ...] as [batch, key heads, heads in a group, rows, ...].
+
+        When decoding, the heads of a group become the rows of one tile, so that their keys are read once.
+        """
         (batch, heads, *rest), (batch_stride, head_stride, *strides) = view.shape, view.strides
         group = heads // self.key.shape[1]
         shape = (batch, self.key.shape[1], group, *rest)
-        return view.as_strided(shape, (batch_stride, head_stride * group, head_stride, *strides))
+        view = view.as_strided(shape, (batch_stride, head_stride * group, head_stride, *strides))
+        turns = may_turn and self.query.shape[2] == 1 and self.edges is None
+        return view.permute([0, 1, 3, 2, *range(4, view.ndim)]) if turns else view
 
 
 class Band(NamedTuple):
@@ -47,6 +64,12 @@ class Band(NamedTuple):
             ahead = ahead - tl.arange(rows.length, torch.int32).unsqueeze(key_axis)
             low, high = (tl.maximum(tl.minimum(edge - lead, 2**30), -(2**30)) for edge in (-self.before, self.after))
             scores.store(tl.where((ahead < low) | (ahead > high), -torch.inf, scores.load()))
+
+
+def overlap(first: tl.Span, second: tl.Span) -> tl.Span:
+    start = tl.maximum(first.start, second.start)
+    stop = tl.minimum(first.start + first.length, second.start + second.length)
+    return tl.Span(start, tl.minimum(tl.maximum(stop - start, 0), first.length))
 
 
 def _clipped(start: tl.Size, stop: tl.Size, size: tl.Size) -> tl.Span:
