@@ -1,4 +1,4 @@
-"""Compiles products and convolutions for each instruction set, and prints how each was checked.
+"""Compiles products, convolutions and attention for each instruction set, and prints how each was checked.
 
 Code that this processor cannot run is run under qemu-aarch64 where that and ld.lld are installed. This is a program
 of its own because it replaces the compiler's idea of the machine.
@@ -22,6 +22,7 @@ from foothill.runtime.replay import Replay
 from foothill.runtime.tape import Derive, TapeBuilder, View
 
 aten = torch.ops.aten
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 HOST, LOAD = processors.host(), jit.load
 BASE, SIZE, HEADER = 0x10000000, 4 << 20, 4096  # of the emulated program's memory
 
@@ -107,7 +108,7 @@ def emulate(tape, tensors, processor):
     return place(tape.outputs[0])
 
 
-def calls(floats):
+def calls(processor, floats):
     """Operators, their tensors and their other arguments. Small whole numbers make the products exact."""
 
     def numbers(dtype, *shape):
@@ -115,11 +116,14 @@ def calls(floats):
 
     wide = [torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(17, 39), (75, 39)]]
     yield aten._int_mm.default, [wide[0], wide[1].t()], ()
-    if floats:
+    if floats or "avx512bf16" in processor.features:
         yield aten.mm.default, [numbers(torch.bfloat16, 17, 39), numbers(torch.bfloat16, 75, 39).t()], ()
+        yield ATTENTION, [numbers(torch.bfloat16, 1, 2, count, 20) for count in (70, 45, 45)], (0.0, True)
+    if floats:
         yield aten.mm.default, [numbers(torch.float16, 23, 39), numbers(torch.float16, 39, 75)], ()
         layer = [numbers(torch.float32, 1, 21, 23, 37).movedim(-1, 1), numbers(torch.float32, 35, 37, 3, 3)]
         yield aten.convolution.default, layer, (None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+        yield ATTENTION, [numbers(torch.float32, 1, 2, count, 20) for count in (2, 45, 45)], (0.0, False)
 
 
 def check(processor, floats):
@@ -129,17 +133,21 @@ def check(processor, floats):
     jit.load = LOAD if is_native else keep_object
     for kernel in (item for item in gc.get_objects() if type(item) is Kernel):
         kernel._compiled.cache_clear()
-    for op, tensors, rest in calls(floats):
+    for op, tensors, rest in calls(processor, floats):
         exact = [tensor.double() for tensor in tensors]
         builder, expected, options = TapeBuilder(), op(*exact, *rest) if rest else exact[0] @ exact[1], {}
         views = [builder.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
         if op is aten.convolution.default:  # as a graph asks for it, which takes Winograd's kernel
             views[1].slot.is_weight = True
             options = {"out": builder.empty(torch.float32, expected.shape, expected.stride())}
-        tape = builder.finish([load_lowerings()[op](builder, *views, *rest, **options)])
+        result = load_lowerings()[op](builder, *views, *rest, **options)
+        if op is ATTENTION:
+            result, expected = result[0], expected[0]
+        tape = builder.finish([result])
         if is_native or is_emulated:
             got = Replay(tape, "cpu")(*tensors)[0] if is_native else emulate(tape, tensors, processor)
-            torch.testing.assert_close(got, expected.to(got.dtype), rtol=0, atol=2e-3 if rest else 0)
+            allowed = (2e-2 if got.dtype == torch.bfloat16 else 2e-3) if rest else 0
+            torch.testing.assert_close(got, expected.to(got.dtype), rtol=0, atol=allowed)
     return "ran" if is_native else "emulated" if is_emulated else "compiled"
 
 

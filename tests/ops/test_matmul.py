@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -176,6 +177,8 @@ def test_every_instruction_set():
     finished = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     assert len(finished.stdout.splitlines()) == 6 and " ran" in finished.stdout
+    if os.environ.get("FOOTHILL_TEST_NEON"):
+        assert "neon compiled" not in finished.stdout, "running NEON code needs qemu-aarch64 and ld.lld"
 
 
 @foothill.ignore("cpu-fallback")
