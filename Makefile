@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-triton test-gpu fuzz bench bench-gpu lint docs
+.PHONY: demo test test-triton test-gpu examples fuzz bench bench-gpu lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/foothill demo
@@ -20,6 +20,12 @@ test-gpu:
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks._gpu $(ARGS)
+
+# diffusion.py is left out, since it downloads its model.
+examples: $(VENV)/.installed-examples
+	$(BIN)/python examples/diffusion_transformer.py --steps 4
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/data_parallel.py --fsdp
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/sequence_parallel.py
 
 fuzz: $(VENV)/.installed
 	$(BIN)/python -m fuzz $(ARGS)

@@ -27,7 +27,7 @@ from foothill.runtime.plans import outside_the_call
 from foothill.runtime.program import written_views
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import in_order, leaves, touches_every_element, written_arguments
-from foothill.runtime.storage import is_tiled
+from foothill.runtime.storage import is_tiled, write_count
 from foothill.runtime.tape import AtenCall, Slot, SlotKind, Step, Tape, TapeBuilder, Touch, View, may_overlap
 
 aten = torch.ops.aten
@@ -302,7 +302,7 @@ def _by_value_if_on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_only_owner(tensor: torch.Tensor) -> bool:
     """False for the host's memory and for borrowed memory, which others may read after this storage is gone."""
-    return native().writes(tensor) is not None
+    return write_count(tensor) is not None
 
 
 def _overlap(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:

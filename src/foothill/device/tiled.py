@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,21 +13,27 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from foothill.device import copies, options, views
-from foothill.device.copies import CLONE, COPY, move, named
+from foothill.device.copies import CLONE, COPY
 from foothill.device.formats import TILINGS, Format, base_format, corrected, default_format
 from foothill.device.records import Record, geometry_of, record_of, set_record
-from foothill.device.views import Geometry
+from foothill.device.tiling_tapes import (
+    BITS,
+    move_tape,
+    padding_tape,
+    run_tape,
+    slice_tape,
+    tile_tape,
+    untile_tape,
+    write_tape,
+)
 from foothill.runtime.glue import native
 from foothill.runtime.interception import HiddenFrom, internal
 from foothill.runtime.locks import fork_safe_lock
-from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 from foothill.runtime.storage import is_tiled, mark_written
-from foothill.runtime.tape import TapeBuilder, View, dense_strides
+from foothill.runtime.tape import dense_strides
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _TAKE_TILES = ("npu::npu_grouped_matmul_swiglu_quant", "npu::npu_grouped_matmul_swiglu_quant_v2")
-_tapes = functools.lru_cache(maxsize=1024)
 # A write stores the whole storage back, and would undo what another thread wrote to other elements meanwhile.
 _writing = fork_safe_lock()
 
@@ -39,7 +44,7 @@ def empty_with_format(shape: Sequence[int], name: Format, dtype: torch.dtype, de
     tensor = torch.empty(record.layout.numel if record.tiled else record.numel, dtype=dtype, device=device)
     set_record(tensor, record)
     if record.tiled and record.layout.numel > record.numel:
-        _padding_tape(record, tensor.device)(native().bytes_of(tensor))
+        padding_tape(record, tensor.device)(native().bytes_of(tensor))
     return tensor.set_(tensor.untyped_storage(), 0, shape, record.strides)
 
 
@@ -82,7 +87,7 @@ def convert(tensor: Tensor, name: Format) -> Tensor:
         if not tensor.numel() or corrected(name, shape) not in TILINGS:
             return tensor
     record = Record(name, tensor.itemsize, shape, dense_strides(shape))
-    (tiles,) = _tile_tape(record, tensor.device)(native().bytes_of(tensor))
+    (tiles,) = tile_tape(record, tensor.device)(native().bytes_of(tensor))
     set_record(tiles, record)
     return native().with_storage(tensor, tiles)
 
@@ -97,7 +102,7 @@ def adopt_record(tensor: Tensor, record: Record) -> None:
     if not record.tiled:
         set_record(tensor, record)
     elif needed and held <= record.layout.numel * record.item_bytes:  # or else some of its values would be lost
-        (tiles,) = _tile_tape(record, tensor.device)(native().bytes_of(tensor)[:needed])
+        (tiles,) = tile_tape(record, tensor.device)(native().bytes_of(tensor)[:needed])
         set_record(tiles, record)
         native().swap_memory(tensor, tiles)
 
@@ -220,7 +225,7 @@ def _plain_bytes(tensor: Tensor, keep: bool) -> Tensor:
     record = record_of(tensor)
     if _nbytes(tensor) != record.layout.numel * record.item_bytes:
         raise RuntimeError(f"a tensor borrows part of a storage in {record.format}: cast that to a base format first")
-    (plain,) = _untile_tape(record, tensor.device, keep)(native().bytes_of(tensor))
+    (plain,) = untile_tape(record, tensor.device, keep)(native().bytes_of(tensor))
     set_record(plain, record._replace(format=default_format(len(record.sizes))))
     return plain
 
@@ -228,12 +233,12 @@ def _plain_bytes(tensor: Tensor, keep: bool) -> Tensor:
 def _store(tensor: Tensor, plain_bytes: Tensor) -> None:
     """Fills the tensor's storage from one in a base format."""
     record = record_of(tensor)
-    plain = plain_bytes[: record.numel * record.item_bytes].view(_BITS[record.item_bytes]).view(record.sizes)
+    plain = plain_bytes[: record.numel * record.item_bytes].view(BITS[record.item_bytes]).view(record.sizes)
     _write_box(tensor, record, (0,) * len(record.sizes), plain)
 
 
 def _write_box(tensor: Tensor, record: Record, starts: tuple[int, ...], source: Tensor) -> None:
-    tape = _write_tape(record, tensor.device, starts, source.dtype, tuple(source.shape), source.stride())
+    tape = write_tape(record, tensor.device, starts, source.dtype, tuple(source.shape), source.stride())
     tape(native().bytes_of(tensor), source)
 
 
@@ -259,9 +264,9 @@ def _clone(source: Tensor, memory_format: torch.memory_format | None) -> Any:
         if run is not None or starts is not None:
             target = empty_with_format(source.shape, record.format, source.dtype, source.device)
             if run is not None:
-                tape = _run_tape(views.RESHAPE, source.device, *run, _nbytes(source), _nbytes(target))
+                tape = run_tape(views.RESHAPE, source.device, *run, _nbytes(source), _nbytes(target))
             else:
-                tape = _slice_tape(record, source.device, starts, record_of(target))
+                tape = slice_tape(record, source.device, starts, record_of(target))
             tape(native().bytes_of(source), native().bytes_of(target))
             return target
     return _copy_converted(
@@ -296,7 +301,7 @@ def _copy(target: Tensor, source: Any) -> Any:
         if record != source_record or not geometry_of(source) == geometry_of(target) == record.geometry:
             return NotImplemented
         nbytes = _nbytes(target)
-        _run_tape(views.STORAGE_COPY, target.device, 0, nbytes, nbytes, nbytes)(
+        run_tape(views.STORAGE_COPY, target.device, 0, nbytes, nbytes, nbytes)(
             *map(native().bytes_of, (source, target))
         )
         return target
@@ -310,125 +315,9 @@ def _copy(target: Tensor, source: Any) -> Any:
 def _copy_converted(source: Tensor, target: Tensor) -> Tensor:
     plain = native().with_storage(source, _plain_bytes(source, keep=True))
     events = copies.name_events(plain, target, new=False, any_format=False)
-    _move_tape(events, target.device, plain.dtype, tuple(plain.shape), plain.stride(), target.stride())(plain, target)
+    move_tape(events, target.device, plain.dtype, tuple(plain.shape), plain.stride(), target.stride())(plain, target)
     return target
 
 
 def _nbytes(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes()
-
-
-def _storage_input(tape: TapeBuilder, record: Record) -> View:
-    """Declares an input for a storage's bytes, and returns them as elements."""
-    numel = record.layout.numel if record.tiled else record.numel
-    slot = tape.input(torch.uint8, (numel * record.item_bytes,), (1,)).slot
-    return View(slot, _BITS[record.item_bytes], (numel,), (1,))
-
-
-def _read(tape: TapeBuilder, record: Record, storage: View, starts: Sequence[int], target: View) -> None:
-    for tiles, plain in record.layout.pieces(storage, starts, target):
-        move(tape, tiles, plain)
-
-
-def _write(tape: TapeBuilder, record: Record, storage: View, starts: Sequence[int], source: View) -> None:
-    for tiles, plain in record.layout.pieces(storage, starts, source):
-        move(tape, plain, tiles)
-
-
-def _zero(tape: TapeBuilder, dtype: torch.dtype, shape: Sequence[int]) -> View:
-    return tape.constant(torch.zeros((), dtype=dtype, device="cpu")).expand(shape)
-
-
-def _zero_padding(tape: TapeBuilder, record: Record, storage: View) -> None:
-    for starts, shape in record.layout.padding():
-        _write(tape, record, storage, starts, _zero(tape, storage.dtype, shape))
-
-
-@_tapes
-def _untile_tape(record: Record, device: torch.device, keep: bool) -> Replay:
-    """A kept copy ends in zeros to be as long as the storage, since `torch.save` views all of that as bytes."""
-    tape = TapeBuilder()
-    storage = _storage_input(tape, record)
-
-    def fill(plain: View) -> None:
-        with named(tape, views.CONVERSION):
-            _read(tape, record, storage, [0] * len(record.sizes), plain.as_strided(record.sizes, record.strides))
-            if rest := plain.numel - record.numel:
-                move(tape, _zero(tape, plain.dtype, (rest,)), plain.as_strided((rest,), (1,), record.numel))
-
-    if keep:
-        plain = tape.derive(storage, record, storage.dtype, storage.shape, fill)
-    else:
-        fill(plain := tape.empty(storage.dtype, (record.numel,)))
-    return Replay(tape.finish([View(plain.slot, torch.uint8, (plain.slot.nbytes,), (1,))]), device, raw=True)
-
-
-@_tapes
-def _write_tape(
-    record: Record,
-    device: torch.device,
-    starts: tuple[int, ...],
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int],
-) -> Replay:
-    tape = TapeBuilder()
-    storage = _storage_input(tape, record)
-    source = View(tape.input(dtype, shape, strides).slot, storage.dtype, tuple(shape), tuple(strides))
-    with named(tape, views.CONVERSION):
-        _write(tape, record, storage, starts, source)
-    return Replay(tape.finish([]), device, raw=True)
-
-
-@_tapes
-def _tile_tape(record: Record, device: torch.device) -> Replay:
-    tape = TapeBuilder()
-    plain = _storage_input(tape, record._replace(format=Format.ND))
-    storage = tape.empty(plain.dtype, (record.layout.numel,))
-    with named(tape, views.CONVERSION):
-        _write(tape, record, storage, [0] * len(record.sizes), plain.as_strided(record.sizes, record.strides))
-        _zero_padding(tape, record, storage)
-    return Replay(tape.finish([storage]), device, raw=True)
-
-
-@_tapes
-def _padding_tape(record: Record, device: torch.device) -> Replay:
-    tape = TapeBuilder()
-    _zero_padding(tape, record, _storage_input(tape, record))
-    return Replay(tape.finish([]), device, raw=True)
-
-
-@_tapes
-def _slice_tape(record: Record, device: torch.device, starts: tuple[int, ...], target_record: Record) -> Replay:
-    """Reads only the tiles that the box touches."""
-    tape = TapeBuilder()
-    storage, target = _storage_input(tape, record), _storage_input(tape, target_record)
-    box = Geometry.of(target_record.sizes, target_record.strides)
-    with named(tape, views.SLICE):
-        plain = tape.empty(storage.dtype, box.sizes) if target_record.tiled else target.as_strided(*box)
-        _read(tape, record, storage, starts, plain)
-        if target_record.tiled:
-            _write(tape, target_record, target, [0] * plain.ndim, plain)
-    return Replay(tape.finish([]), device, raw=True)
-
-
-@_tapes
-def _run_tape(
-    event: str, device: torch.device, first: int, length: int, source_bytes: int, target_bytes: int
-) -> Replay:
-    tape = TapeBuilder()
-    source, target = (tape.input(torch.uint8, (nbytes,), (1,)) for nbytes in (source_bytes, target_bytes))
-    with named(tape, event):
-        move(tape, source.as_strided((length,), (1,), first), target.as_strided((length,), (1,)))
-    return Replay(tape.finish([]), device, raw=True)
-
-
-@_tapes
-def _move_tape(
-    events: tuple[str, ...], device: torch.device, dtype: torch.dtype, shape: Sequence[int], *strides: Sequence[int]
-) -> Replay:
-    tape = TapeBuilder()
-    source, target = (tape.input(dtype, shape, each) for each in strides)
-    with named(tape, *events):
-        move(tape, source, target)
-    return Replay(tape.finish([]), device)
