@@ -159,3 +159,18 @@ def test_pypto_kernels_run_on_either_memory_and_report_their_faults():
         assert_close(rows(x.to(device), torch.tensor([3], device=device)).cpu(), x[3:5] * 2)
         with pytest.raises(pypto.OutOfBoundsError):
             rows(x.to(device), torch.tensor([5], device=device))
+
+
+@pytest.mark.filterwarnings("ignore::pypto.TileShapeWarning")
+def test_pypto_verifies_the_passes_of_the_target_that_runs(tmp_path):
+    @pypto.jit
+    def shifted_square(x):
+        return pypto.matmul(x, x, pypto.DT_FP32) + 1.0
+
+    x = torch.randn(6, 6).bfloat16()
+    pypto.set_verify_options(enable_pass_verify=True, output_dir=tmp_path)
+    try:
+        for device in ("npu", "cpu"):
+            assert_close(shifted_square(x.to(device)).cpu(), x.float() @ x.float() + 1)
+    finally:
+        pypto.set_verify_options(enable_pass_verify=False, output_dir=None)

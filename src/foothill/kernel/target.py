@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -50,3 +50,14 @@ def compile_function(function: ir.Function, target: str) -> Compiled:
     from foothill.kernel.llvm import compiler
 
     return compiler.compile_function(function)
+
+
+def lowering_passes(target: str) -> Sequence[Callable[[ir.Function], ir.Function]]:
+    """Those that `compile_function` runs."""
+    if target == "triton":
+        from foothill.kernel.triton.compiler import PASSES
+
+        return PASSES
+    from foothill.kernel.llvm import compiler, processor
+
+    return compiler.passes(processor.host())

@@ -27,6 +27,7 @@ from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View
 MOST_PROGRAMS = 2**31 - 1  # of a grid; each takes further tasks in turn
 MOST_WITH_SCRATCH = 2048  # several for each multiprocessor of the largest GPU
 SCRATCH_BYTES = 256 << 20  # for all programs together, unless one alone needs more
+PASSES = (remove_unused, materialize, merge_sweeps)
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
@@ -44,7 +45,7 @@ _library.define("launch_triton(str digest, int programs, Tensor[] read, Tensor(a
 
 class TritonKernel:
     def __init__(self, function: ir.Function) -> None:
-        self._function = run_passes(function, (remove_unused, materialize, merge_sweeps))
+        self._function = run_passes(function, PASSES)
         self._locals = ir.locals_of(self._function)
         self._written = ir.written_buffers(self._function.body)
         self._digests: dict[Hashable, str] = {}

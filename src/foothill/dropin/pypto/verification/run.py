@@ -16,8 +16,7 @@ from pypto.verification.settings import Golden, check_alike, check_count, settin
 
 from foothill.kernel import ir, partition
 from foothill.kernel.interpreter import NEVER_WRITTEN, Interpreter, blank
-from foothill.kernel.llvm import compiler
-from foothill.kernel.llvm.processor import host
+from foothill.kernel.target import current_target, for_device, lowering_passes
 from foothill.kernel.verify import verify
 
 TRACED, NATIVE = "as traced", "native"
@@ -43,23 +42,29 @@ def golden_arguments(program: Program) -> list[torch.Tensor]:
 def verified(program: Program, arguments: Sequence[Argument]) -> tuple[torch.Tensor, ...]:
     """The results of the native code, if every stage agrees. With no golden data, the traced program is the judge."""
     golden = settings.take_golden()
-    program.device(arguments)
+    device = program.device(arguments)
     verification = _Verification(program, arguments, golden)
     if settings.options.enable_pass_verify:
         verification.compare(TRACED, verification.trace_run.values)
-        functions = [program.for_compiler()]
-        passes: list[Callable[[ir.Function], Any]] = [*partition.PASSES, partition.split, *compiler.passes(host())]
-        for run in passes:
-            try:
-                functions = [made for function in functions for made in _listed(run(function))]
-                values = _Run(program, verification.initial, functions).values
-            except ir.KernelError as error:
-                raise VerifyError(f"{verification.verdict(run.__name__)}\n{error}", run.__name__) from error
-            verification.compare(run.__name__, values)
+        with for_device(device):
+            _compare_each_pass(program, verification)
     results = program.select(*arguments)
     native = zip([*program.arguments, *program.results], [*arguments, *results], strict=True)
     verification.compare(NATIVE, {item: got.detach().cpu() for item, got in native if isinstance(got, torch.Tensor)})
     return results
+
+
+def _compare_each_pass(program: Program, verification: "_Verification") -> None:
+    functions = [program.for_compiler()]
+    lowering = lowering_passes(current_target())
+    passes: list[Callable[[ir.Function], Any]] = [*partition.PASSES, partition.split, *lowering]
+    for run in passes:
+        try:
+            functions = [made for function in functions for made in _listed(run(function))]
+            values = _Run(program, verification.initial, functions).values
+        except ir.KernelError as error:
+            raise VerifyError(f"{verification.verdict(run.__name__)}\n{error}", run.__name__) from error
+        verification.compare(run.__name__, values)
 
 
 def _listed(made: ir.Function | list[ir.Function]) -> list[ir.Function]:
