@@ -152,6 +152,12 @@ def test_attention_runs_the_gpus_kernels(kernel, dtype, key_heads, keys, head, m
     assert_close(got, attend(torch.Tensor.double), rtol=tolerance, atol=tolerance)
 
 
+def test_attention_keeps_the_layout_of_its_query():
+    x = torch.randn(2, 3, 5, 8)
+    out = F.scaled_dot_product_attention(*[x.npu()] * 3)
+    assert_close(out.view(6, 5, 8).cpu(), F.scaled_dot_product_attention(x, x, x).view(6, 5, 8))
+
+
 def test_fused_operators_run_triton_kernels(kernels_run):
     x, weight = torch.randn(5, 48).half().npu().requires_grad_(), torch.randn(48).half().npu()
     y, _ = torch_npu.npu_rms_norm(x, weight)

@@ -72,7 +72,13 @@ def _attend(
         out, sums, *_ = aten._scaled_dot_product_efficient_attention(
             q, _for_each_head(k, q), _for_each_head(v, q), _bias(attn_mask, q, k), True, 0.0, is_causal, scale=scale
         )
-    return _narrowed(out, query.shape[-1]), _narrowed(sums, query.shape[2])
+    return _laid_out_like(query, out[..., : query.shape[-1]]), _narrowed(sums, query.shape[2])
+
+
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """As on the CPU, so that the same views can be taken of it."""
+    wanted = torch.empty_like(query)
+    return out if out.stride() == wanted.stride() else wanted.copy_(out)
 
 
 def _differentiate(
