@@ -298,6 +298,19 @@ def test_emptying_the_cache_waits_for_the_device(empty_cache):
     assert (y + 1).tolist() == [0.0] * 4
 
 
+def test_a_host_function_follows_its_own_stream_and_no_other(breaks):
+    y, seen = settled(4) * 2, []
+    host = y.to("cpu", non_blocking=True)
+
+    def read(_):
+        seen.extend([host.tolist(), on_side(y.sum)])
+
+    torch.npu._launch_host_func(torch.npu.current_stream(), read, None)
+    assert seen[0] == [2.0] * 4 and seen[1].shape == ()
+    with breaks("pending-copy-read"):
+        torch.npu._launch_host_func(torch.npu.Stream(), read, None)
+
+
 def test_one_call_reports_each_kind_of_race(keep_going):
     x = settled(4)
     y = on_side(x.neg)

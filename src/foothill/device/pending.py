@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +73,7 @@ class _Buffer:
 
 
 _buffers: weakref.WeakSet[_Buffer] = weakref.WeakSet()  # those with copies
+_followed: ContextVar[StreamState | None] = ContextVar("followed stream", default=None)
 
 
 def exists() -> bool:
@@ -112,6 +114,16 @@ def expect_write(target: Tensor) -> None:
     if target.is_cpu and (buffer := _buffer_of(target)) is not None:
         for copy in buffer.copies.values():
             copy.snapshot = None
+
+
+@contextlib.contextmanager
+def following(stream: StreamState) -> Iterator[None]:
+    """Inside the block, this thread may use the buffers of the copies that precede the stream's next work."""
+    token = _followed.set(stream)
+    try:
+        yield
+    finally:
+        _followed.reset(token)
 
 
 def finish_seen() -> None:
@@ -163,6 +175,8 @@ def _check(tensor: Any, writes: bool, operation: str) -> None:
     ]
     for copy in clashes:
         copy.snapshot = None  # this is the report, and a better one
+    if (stream := _followed.get()) is not None:
+        clashes = [copy for copy in clashes if not streams.ordered_before(copy.work, stream)]
     for copy in clashes[-1:]:
         rule, side = (rules.PENDING_COPY_READ, "target") if copy.to_host else (rules.PENDING_COPY_WRITE, "source")
         what = f"{operation} {'writes' if writes else 'reads'} the {side} of a non_blocking copy before a synchronise"

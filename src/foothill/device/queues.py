@@ -13,7 +13,7 @@ import torch
 from torch._ops import OpOverload
 
 from foothill.card import checks
-from foothill.device import streams
+from foothill.device import pending, streams
 from foothill.device.recorder import HostNeedsValues, Recorder
 from foothill.device.streams import StreamState, current_stream
 from foothill.runtime import interception
@@ -136,6 +136,16 @@ def launch(stream: StreamState, items: Sequence[Item]) -> None:
             _run(item)
         elif item.flag.recorded is not None:
             streams.wait(item.flag.recorded, stream)
+
+
+def launch_host_function(stream: StreamState, function: Callable[[], Any]) -> None:
+    """It runs after the stream's earlier work, which the rest of the host may not have seen. So it is not judged."""
+
+    def run() -> None:
+        with interception.internal(interception.HiddenFrom.INTERCEPTION), pending.following(stream):
+            function()
+
+    launch(stream, [run])
 
 
 def _run(item: Callable[[], Any]) -> None:

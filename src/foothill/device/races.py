@@ -108,7 +108,7 @@ def _after_call(device: int, waits: bool, copied: Sequence[Tensor], *met: tuple[
         if stream.queue is None and waits:
             streams.synchronize_stream(stream)
         elif stream.queue is None and copied:
-            pending.start(*copied, stream)
+            pending.start(copied[0], copied[1], stream)
     for rule, what, earlier_line in {race[0].name: race for race in found if race}.values():  # the latest of each kind
         faults.report(rule, what, earlier_line=earlier_line)
 

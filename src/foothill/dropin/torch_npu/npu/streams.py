@@ -156,9 +156,9 @@ def is_current_stream_capturing() -> bool:
 
 def _launch_host_func(op_stream: torch.Stream, fn: Callable[[Any], Any], user_data: Any) -> None:
     """Call `fn(user_data)` in the stream's order: at once, or at each replay if the stream is being captured."""
-    from foothill.device.queues import launch
+    from foothill.device.queues import launch_host_function
 
-    launch(_state(op_stream), [lambda: fn(user_data)])
+    launch_host_function(_state(op_stream), lambda: fn(user_data))
 
 
 def _subscribe_report(op_stream: torch.Stream) -> None:
