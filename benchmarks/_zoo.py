@@ -105,6 +105,24 @@ def whisper() -> Workload:
     )
 
 
+def mobilenet() -> Workload:
+    model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(), add_pooling_layer=False)
+    for layer in model.modules():  # with the library's small weights, the activations would underflow
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    return Step(model, _first_output), (torch.randn(1, 3, 224, 224),)
+
+
+def swin() -> Workload:
+    model = transformers.SwinModel(transformers.SwinConfig(), add_pooling_layer=False)
+    return Step(model, _first_output), (torch.randn(1, 3, 224, 224),)
+
+
+def wav2vec() -> Workload:
+    """Three seconds of sound."""
+    return Step(transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()), _first_output), (torch.randn(1, 48000),)
+
+
 MODELS = {
     "DDPM UNet": unet,
     "DiT-S/2": dit,
@@ -114,4 +132,11 @@ MODELS = {
     "SmolLM2-135M decode": decode,
     "BERT training step": training,
 }
-FURTHER_MODELS = {"ResNet-50": resnet, "ConvNeXt-T": convnext, "Whisper-tiny encoder": whisper}
+FURTHER_MODELS = {
+    "ResNet-50": resnet,
+    "ConvNeXt-T": convnext,
+    "Whisper-tiny encoder": whisper,
+    "MobileNetV2": mobilenet,
+    "Swin-T": swin,
+    "Wav2Vec2-base": wav2vec,
+}
