@@ -8,7 +8,7 @@ from torch.nn import functional
 from foothill.kernel import language as tl
 from foothill.ops.registry import LOWERINGS, Epilogue, load_lowerings
 from foothill.runtime.replay import Replay
-from foothill.runtime.tape import TapeBuilder
+from foothill.runtime.tape import Derive, TapeBuilder
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -113,6 +113,27 @@ def test_empty_and_bad_arguments_are_left_to_torch():
         functional.conv2d(torch.ones(1, 3, 2, 5, device="npu"), weight)
 
 
+@pytest.mark.parametrize(
+    ("function", "settings", "message"),
+    [
+        (functional.conv2d, {"stride": 2**62}, "stride must be at most"),
+        (functional.conv2d, {"padding": 2**40, "dilation": 2**39}, "padding must be at most"),
+        (functional.conv2d, {"padding": 2**30}, "too large for any memory"),
+        (functional.conv_transpose2d, {"stride": 2**30}, "too large for any memory"),
+    ],
+)
+def test_absurd_arguments_get_a_clear_error(function, settings, message):
+    with pytest.raises(RuntimeError, match=message):
+        function(torch.ones(1, 3, 5, 5, device="npu"), torch.ones(3, 3, 3, 3, device="npu"), **settings)
+
+
+@pytest.mark.parametrize("settings", [{"stride": 10**6, "padding": 10**6}, {"dilation": 10**6, "padding": 10**6}])
+def test_a_small_result_of_vast_padding_needs_no_padded_copy(settings):
+    x, weight = whole_numbers(1, 3, 5, 5), whole_numbers(3, 3, 3, 3)
+    got = functional.conv2d(x.float().npu(), weight.float().npu(), **settings)
+    assert torch.equal(got.cpu().double(), functional.conv2d(x, weight, **settings))
+
+
 def relu_plus(total, shift):
     return tl.maximum(total, 0) + shift
 
@@ -158,7 +179,9 @@ def test_epilogue_and_weights_that_stay_packed(weight_shape, stride, transposed,
     [
         (torch.float32, (2, 300, 21, 23), 70, [1, 1], 6e-6),
         (torch.float32, (1, 33, 30, 22), 130, [0, 7], 4e-6),
-        (torch.float32, (3, 40, 7, 5), 40, [1, 2], 1e-6),
+        (torch.float32, (4, 33, 50, 47), 70, [1, 1], 4e-6),
+        (torch.float32, (3, 40, 7, 5), 40, [1, 2], 4e-6),
+        (torch.float32, (3, 40, 6, 4), 40, [1, 2], 1e-6),  # squares of 2×2
         (torch.float16, (2, 40, 21, 23), 40, [2, 1], 2**-11),
         (torch.bfloat16, (2, 40, 21, 23), 40, [2, 1], 2**-8),
     ],
@@ -168,9 +191,12 @@ def test_winograd_stays_within_the_error_bound(dtype, x_shape, outputs, padding,
     shapes = [x_shape, (outputs, x_shape[1], 3, 3), (outputs,), (x_shape[0], outputs, 1, 1)]
     x, weight, bias, shift = values = [torch.randn(shape).to(dtype).double() for shape in shapes]
     tensors = [tensor.to("npu", dtype) for tensor in values]
+    replay = fused_layer(*tensors, ([1, 1], padding, [1, 1], False, [0, 0], 1))
     with torch.autograd.profiler.profile() as profile:
-        (got,) = fused_layer(*tensors, ([1, 1], padding, [1, 1], False, [0, 0], 1))(*tensors)
+        (got,) = replay(*tensors)
     assert "convolve_winograd" in events_of(profile)
+    kept = sum(step.target.nbytes for step in replay.tape.steps if isinstance(step, Derive))
+    assert kept < (outputs + tl.panel_format(dtype).width) * tensors[1][0].nbytes
     expected = functional.conv2d(x, weight, bias, padding=padding).relu() + shift
     assert (got.cpu() - expected).abs().max() < bound * expected.abs().max()
 

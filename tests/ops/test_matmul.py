@@ -58,7 +58,7 @@ def test_products_of_any_size(dtype, right_layout):
     torch.manual_seed(0)
     choose = random.Random(0)
     sizes = [(0, 3, 4), (3, 0, 4), (5, 7, 0), (1, 1, 3000), (530, 70, 1100), (3, 700, 300), (9, 700, 300), (90, 2, 900)]
-    sizes += [(70, 33, 1), (7, 9, 1500)]
+    sizes += [(70, 33, 1), (7, 9, 1500), (13, 5, 200)]
     for rows, columns, depth in sizes + [(size(choose), size(choose), size(choose)) for _ in range(25)]:
         left = whole_numbers((rows, depth), dtype, choose.choice(["rows", "columns", "overlapping"]))
         right, bias = whole_numbers((depth, columns), dtype, right_layout), whole_numbers((columns,), dtype)
@@ -85,6 +85,35 @@ def test_every_operator(function, shapes, scales):
     torch.manual_seed(0)
     args = [torch.randint(-3, 4, shape).half() for shape in shapes]
     assert torch.equal(on_npu(function, *args, **scales), function(*(arg.double() for arg in args), **scales).half())
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.mm, [(20, 33), (33, 70)]),
+        (torch.matmul, [(3, 20, 33), (3, 33, 70)]),
+        (torch.addmm, [(20, 70), (20, 33), (33, 70)]),
+        (torch.addbmm, [(20, 70), (3, 20, 33), (3, 33, 70)]),
+        (torch.addmv, [(20,), (20, 133), (133,)]),
+    ],
+)
+def test_an_out_that_needs_resizing_or_is_an_input(function, shapes):
+    torch.manual_seed(0)
+    args = [torch.randint(-3, 4, shape).half() for shape in shapes]
+    expected = function(*(arg.double() for arg in args)).half()
+
+    def into(out, *moved):
+        assert function(*moved, out=out) is out
+        return out
+
+    assert torch.equal(on_npu(into, torch.empty(0).half(), *args), expected)
+    assert torch.equal(on_npu(into, torch.empty_like(expected), *args), expected)
+    with pytest.warns(UserWarning, match="was resized"):
+        assert torch.equal(on_npu(into, torch.empty(2).half(), *args), expected)
+    with pytest.raises(RuntimeError, match="dtype"):
+        on_npu(into, torch.empty(0), *args)
+    if len(args) == 3:
+        assert torch.equal(on_npu(lambda *moved: into(moved[0], *moved), *args), expected)
 
 
 def test_operands_with_no_dense_axis():

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common.wrappers import _maybe_resize_out
 
 from foothill.card import checks, chips, faults, tables
 from foothill.device import copies, enforcement, host_detour, options, tiled
-from foothill.ops.registry import LOWERINGS, load_lowerings
+from foothill.ops.registry import FUNCTIONAL_FORMS, LOWERINGS, load_lowerings
 from foothill.runtime import backing, interception, plans
 from foothill.runtime.glue import HOOKS, native
 from foothill.runtime.locks import fork_safe_lock
@@ -140,7 +141,7 @@ def _describe(name: str) -> tuple[int, int]:
         traits |= Trait.MIXES_DEVICES
     if op in CUSTOM_OPERATORS:
         traits |= Trait.CUSTOM | Trait.MIXES_DEVICES
-    elif backing.lacks_kernel(name):
+    elif op in FUNCTIONAL_FORMS or backing.lacks_kernel(name):
         traits |= Trait.CUSTOM
     if name in _composite:
         traits |= Trait.COMPOSITE | Trait.MIXES_DEVICES * (op not in LOWERINGS)
@@ -177,9 +178,24 @@ def _choose_route(op: OpOverload, device: torch.device, args: Sequence[Any], kwa
         return int(Route.PYTHON)
     plan = plan_call(op, args, kwargs)
     if plan is None:
-        return int(Route.PYTHON if op in CUSTOM_OPERATORS or backing.lacks_kernel(op.name()) else Route.DEFAULT)
+        in_python = op in CUSTOM_OPERATORS or backing.lacks_kernel(op.name()) or _must_resize(op, args, kwargs)
+        return int(Route.PYTHON if in_python else Route.DEFAULT)
     native().offer(load_program(plan.tape, device, returns=(op, plan.returns)))
     return int(Route.TAPE)
+
+
+def _must_resize(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a kernel of ours would serve the call but for the shape of `out`, which a tape cannot change."""
+    if op not in FUNCTIONAL_FORMS:
+        return False
+    plan = plan_call(FUNCTIONAL_FORMS[op], args, {name: value for name, value in kwargs.items() if name != "out"})
+    out = kwargs["out"]
+    return plan is not None and plan.returns[0].dtype == out.dtype and plan.returns[0].shape != out.shape
+
+
+def _through_functional_form(op: OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    value = FUNCTIONAL_FORMS[op](*args, **kwargs)
+    return _maybe_resize_out(out, value.shape).copy_(value)
 
 
 def _run(name: str, *values: Any) -> tuple[Any, ...]:
@@ -188,6 +204,8 @@ def _run(name: str, *values: Any) -> tuple[Any, ...]:
     if op is _CAST:
         return (op(*args, **kwargs | {"dtype": checks.cast_double()}),)
     if not tiled.any_tiled(args, kwargs):
+        if op in FUNCTIONAL_FORMS and not backing.lacks_kernel(name):
+            return (_through_functional_form(op, *args, **kwargs),)
         if op not in CUSTOM_OPERATORS:
             return plans.as_returns(op, host_detour.run_on_host(op, args, kwargs))
         return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from foothill.kernel import language as tl
+from foothill.kernel.caches import SECOND_CACHE
 from foothill.kernel.pointwise import DTYPES
 from foothill.ops.tiling import coalesce, fill_tile, grow_tile, memory_order
 from foothill.runtime.tape import TapeBuilder, View
@@ -14,7 +15,7 @@ TILE_BYTES = 32 << 10
 SHORT_ROW_RUNS = (64, 2048)  # written and read, where rows move whole: reading is then what waits
 WHOLE_LINES = 128  # rows of this many bytes waste no cache line in any order, so they are written in order
 FAR_BYTES = 1024
-STAGED_BYTES = 1 << 20  # a smaller copy stays in the second cache
+STAGED_BYTES = SECOND_CACHE  # a smaller copy stays in the second cache
 SHORT_ROWS = (
     8,
     16,

@@ -31,6 +31,9 @@ TAKES_EPILOGUE: set[OpOverload] = set()
 _OURS = "foothill.ops."
 _LEFT_TO_LIBRARIES = ("foothill.ops.matmul", "foothill.ops.convolution", "foothill.ops.attention")
 
+# Lowerings with an `out` argument, and the operators that serve them where `out` needs resizing or overlaps an input.
+FUNCTIONAL_FORMS: dict[OpOverload, OpOverload] = {}
+
 # Lowerings that give only an operator's first result. A graph takes them where it needs no other.
 FIRST_RESULT_ONLY: dict[OpOverload, Lowering] = {}
 

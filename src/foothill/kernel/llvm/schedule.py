@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from foothill.kernel import ir
+from foothill.kernel.caches import LAST_CACHE
 from foothill.kernel.llvm.sweep import computed_tiles
 from foothill.kernel.lowering.layouts import transposing_source
 from foothill.kernel.lowering.materialize import own_cost
@@ -18,7 +19,7 @@ WORTH_REBALANCING = 10_000_000  # a thread's share is cut in runs of this much, 
 MOST_RUNS = 8
 MEMORY_COST = 2  # of a byte that is read or written outside scratch memory
 UNKNOWN_SIZE = 64  # stands for one that depends on data
-CACHED_BYTES = 32 << 20  # what a launch can touch and still find in the last cache afterwards
+CACHED_BYTES = LAST_CACHE  # what a launch can touch and still find in the last cache afterwards
 
 Term = tuple[float, tuple[ir.Dim, ...]]  # a cost, and the sizes that multiply it
 

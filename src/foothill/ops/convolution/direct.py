@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foothill.kernel import language as tl
+from foothill.kernel.caches import SECOND_CACHE
 from foothill.ops.convolution.filters import packed_filters
 from foothill.ops.convolution.geometry import unflatten
 from foothill.ops.matmul.blocks import depth_block, even_block, multiply, parts
@@ -13,7 +14,7 @@ from foothill.ops.matmul.result import Function, Result, finish
 from foothill.ops.tiling import coalesce
 from foothill.runtime.tape import TapeBuilder, View
 
-GATHERED_BYTES = 512 << 10  # of a task's windows
+GATHERED_BYTES = SECOND_CACHE // 2  # of a task's windows
 FEWEST_POSITIONS, MOST_POSITIONS = 96, 384
 GATHERING_COST = 4  # of an element of a window, where a product of two elements costs 1
 

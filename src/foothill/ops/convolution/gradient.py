@@ -6,16 +6,18 @@ from collections.abc import Sequence
 import torch
 
 from foothill.kernel import language as tl
+from foothill.kernel.caches import SECOND_CACHE
 from foothill.ops.convolution.direct import box_of, merge_taps
 from foothill.ops.convolution.forward import margins
 from foothill.ops.convolution.geometry import Axis, filters_of, split_groups, unflatten, windows
 from foothill.ops.convolution.padding import pad
 from foothill.ops.copy import copy
-from foothill.ops.matmul.blocks import even_block, is_dense, staged
+from foothill.ops.matmul.blocks import DEEPEST_BLOCK, even_block, is_dense, staged
 from foothill.runtime.tape import TapeBuilder, View, dense_strides
 
-STEP_POSITIONS = 256
-TASK_CHANNELS, TASK_TAPS = 192, 384  # the sums of a task and the operands of a step fit the cache together
+STEP_POSITIONS = min(SECOND_CACHE // 4096, DEEPEST_BLOCK)
+# The sums of a task and the operands of a step fit the second cache together.
+TASK_CHANNELS, TASK_TAPS = 3 * STEP_POSITIONS // 4, 384
 
 
 @tl.kernel

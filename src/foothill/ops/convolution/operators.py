@@ -1,5 +1,6 @@
 """ATen's convolution and its gradients. Arguments that torch would refuse are left to it, to word the error."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,10 +18,14 @@ from foothill.runtime.tape import AtenCall, TapeBuilder, View, dense_strides
 
 aten = torch.ops.aten
 FEWEST_GROUP_CHANNELS = 8  # below this a filter's gradient leaves most lanes idle, and oneDNN's kernels are faster
+LARGEST_SETTING = 2**31 - 1  # of a stride, padding or dilation; beyond it, torch's own arithmetic overflows
+MOST_RESULT_BYTES = 1 << 48  # more than a process can address
+MOST_PHASES = 4096  # each is a launch of its own
+FREE_PADDING, MOST_PADDING_GROWTH = 1 << 26, 16  # elements of a padded copy, and its size over the tensors' own
 
 
 def _understand(x: View, weight: View, *arguments: Any) -> tuple[list[Axis], tuple[int, ...]] | None:
-    """The spatial axes and the result's shape, if the call is valid and not empty."""
+    """The spatial axes and the result's shape, if the call is valid, not empty, and suits our kernels."""
     strides, paddings, dilations, transposed, extras, groups = arguments
     rank = x.ndim - 2
     if not (1 <= rank <= 3 and weight.ndim == x.ndim and x.dtype == weight.dtype and x.dtype in FLOAT_TYPES):
@@ -28,6 +33,9 @@ def _understand(x: View, weight: View, *arguments: Any) -> tuple[list[Axis], tup
     lists = [list(values) * rank if len(values) == 1 else values for values in (strides, paddings, dilations, extras)]
     if not (x.numel and weight.numel and groups > 0) or any(len(values) != rank for values in lists):
         return None
+    for name, values in zip(("stride", "padding", "dilation", "output_padding"), lists, strict=True):
+        if max(values) > LARGEST_SETTING:
+            raise RuntimeError(f"convolution: {name} must be at most {LARGEST_SETTING}, but is {list(values)}")
     *settings, extras = lists
     axes = [Axis(*values) for values in zip(weight.shape[2:], *settings, strict=True)]
     inputs, outputs = (weight.shape[0], weight.shape[1] * groups)[:: 1 if transposed else -1]
@@ -41,7 +49,24 @@ def _understand(x: View, weight: View, *arguments: Any) -> tuple[list[Axis], tup
             space.append((size - 1) * axis.stride - 2 * axis.padding + axis.reach + extra)
         else:
             space.append((size + 2 * axis.padding - axis.reach) // axis.stride + 1)
-    return (axes, (x.shape[0], outputs, *space)) if min(space) > 0 else None
+    shape = (x.shape[0], outputs, *space)
+    if min(space) <= 0:
+        return None
+    if math.prod(shape) * x.dtype.itemsize > MOST_RESULT_BYTES:
+        raise RuntimeError(
+            f"convolution: a result of shape {list(shape)} is too large for any memory; "
+            f"check stride {list(strides)}, padding {list(paddings)} and dilation {list(dilations)}"
+        )
+    return None if _is_mostly_gaps(axes, x.shape, shape) else (axes, shape)
+
+
+def _is_mostly_gaps(axes: Sequence[Axis], x: Sequence[int], out: Sequence[int]) -> bool:
+    """Whether a padded copy or the phases of the stride, forwards or backwards, would dwarf the tensors themselves."""
+    sides = [max(sizes) + 2 * max(axis.padding, axis.reach) for axis, *sizes in zip(axes, x[2:], out[2:], strict=True)]
+    padded = x[0] * max(x[1], out[1]) * math.prod(sides)
+    own = x[0] * max(x[1], out[1]) * max(math.prod(x[2:]), math.prod(out[2:]))
+    phases = math.prod(axis.stride for axis in axes)
+    return padded > max(FREE_PADDING, MOST_PADDING_GROWTH * own) or phases > MOST_PHASES
 
 
 def _empty(tape: TapeBuilder, shape: Sequence[int], x: View, weight: View) -> View:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from foothill.kernel import language as tl
+from foothill.kernel.caches import SECOND_CACHE
 
 FLOAT_TYPES = (torch.float32, *tl.HALF_TYPES)
-DEEPEST_BLOCK = 512  # instructions along the depth; a panel of that much takes an eighth of a 1 MB cache
+DEEPEST_BLOCK = 512  # instructions along the depth; a longer run would gather more rounding error
+PANEL_BYTES = SECOND_CACHE // 8  # of the right operand in one step, while the next is fetched beside it
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -22,7 +24,7 @@ def even_block(size: int, limit: int, multiple: int = 1) -> int:
 
 def depth_block(depth: int, form: tl.PanelFormat) -> int:
     """Sums are rounded block by block, so nothing but the depth and the type may enter this."""
-    return even_block(depth, DEEPEST_BLOCK * form.group, 16 * form.group)
+    return even_block(depth, min(DEEPEST_BLOCK, PANEL_BYTES // (4 * form.width)) * form.group, 16 * form.group)
 
 
 def parts(span: tl.Span, size: tl.Size) -> Iterator[tl.Span]:

@@ -10,7 +10,7 @@ from foothill.ops.copy import contiguous, copy
 from foothill.ops.matmul.blocks import FLOAT_TYPES
 from foothill.ops.matmul.product import FEW_ROWS, product
 from foothill.ops.matmul.result import Result
-from foothill.ops.registry import Epilogue, lowers, takes_epilogue
+from foothill.ops.registry import FUNCTIONAL_FORMS, Epilogue, lowers, takes_epilogue
 from foothill.runtime.tape import TapeBuilder, View, broadcasts_to, dense_strides, may_overlap
 
 aten = torch.ops.aten
@@ -101,9 +101,11 @@ def _column(vector: View) -> View:
 
 
 @lowers(aten.addmv.default)
-def addmv(tape: TapeBuilder, bias: View | None, matrix: View, vector: View, **scales: Any) -> Any:
-    out = _multiply(tape, 2, matrix, _column(vector), bias and _column(bias), **scales)
-    return out if out is NotImplemented else out.as_strided(out.shape[:1], (1,))
+def addmv(
+    tape: TapeBuilder, bias: View | None, matrix: View, vector: View, *, out: View | None = None, **scales: Any
+) -> Any:
+    made = _multiply(tape, 2, matrix, _column(vector), bias and _column(bias), out=out and _column(out), **scales)
+    return made if made is NotImplemented else made.as_strided(made.shape[:1], made.strides[:1])
 
 
 @lowers(aten.mv.default)
@@ -112,18 +114,18 @@ def mv(tape: TapeBuilder, matrix: View, vector: View) -> Any:
 
 
 @lowers(aten.addbmm.default)
-def addbmm(tape: TapeBuilder, bias: View, left: View, right: View, **scales: Any) -> Any:
+def addbmm(tape: TapeBuilder, bias: View, left: View, right: View, *, out: View | None = None, **scales: Any) -> Any:
     """One product, whose depth runs through the batch."""
     if not (left.ndim == right.ndim == 3 and bias.dtype == left.dtype == right.dtype and left.dtype in HALF_TYPES):
         return NotImplemented
     (batches, rows, depth), columns = left.shape, right.shape[2]
     if right.shape[:2] != (batches, depth) or not broadcasts_to(bias.shape, (rows, columns)):
         return NotImplemented
-    if not all(isinstance(scale, int | float) for scale in scales.values()):
+    if not all(isinstance(scale, int | float) for scale in scales.values()) or (out and out.shape != (rows, columns)):
         return NotImplemented
     left = contiguous(tape, left.permute((1, 0, 2))).as_strided((rows, batches * depth), (batches * depth, 1))
     right = contiguous(tape, right).as_strided((batches * depth, columns), (columns, 1))
-    return addmm(tape, bias, left, right, **scales)
+    return addmm(tape, bias, left, right, out=out, **scales)
 
 
 def _is_writable(out: View, like: View) -> bool:
@@ -131,9 +133,13 @@ def _is_writable(out: View, like: View) -> bool:
 
 
 def _lower_writing_forms(name: str, lowering: Callable[..., Any]) -> None:
+    FUNCTIONAL_FORMS[getattr(aten, name).out] = getattr(aten, name).default
+
     @lowers(getattr(aten, name).out)
     def into(tape: TapeBuilder, *args: View, out: View, **scales: Any) -> Any:
-        return lowering(tape, *args, out=out, **scales) if _is_writable(out, args[-1]) else NotImplemented
+        if not _is_writable(out, args[-1]) or lowering(tape, *args, out=out, **scales) is NotImplemented:
+            return NotImplemented
+        return out
 
     def in_place(tape: TapeBuilder, target: View, left: View, right: View, **scales: Any) -> Any:
         if not _is_writable(target, left):
@@ -144,9 +150,9 @@ def _lower_writing_forms(name: str, lowering: Callable[..., Any]) -> None:
         copy(tape, value, target)
         return target
 
-    if lowering in (addmm, baddbmm):
+    if lowering not in (mm, bmm):
         lowers(getattr(aten, f"{name}_").default)(in_place)
 
 
-for _lowering in (mm, bmm, addmm, baddbmm):
+for _lowering in (mm, bmm, addmm, baddbmm, addmv, addbmm):
     _lower_writing_forms(_lowering.__name__, _lowering)

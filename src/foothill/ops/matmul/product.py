@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import torch
 
 from foothill.kernel import language as tl
-from foothill.ops.matmul.blocks import depth_block, even_block, multiply, parts, round_up, staged
+from foothill.kernel.caches import SECOND_CACHE
+from foothill.ops.matmul.blocks import PANEL_BYTES, depth_block, even_block, multiply, parts, round_up, staged
 from foothill.ops.matmul.result import Function, Result, finish
 from foothill.ops.tiling import fill_tile
 from foothill.runtime.tape import TapeBuilder, View
 
 FEW_ROWS = 16  # from here up, no choice that changes bits may look at the number of rows
 NARROW = 4  # a side this short would leave most of a block of accumulators idle
-LEFT_BYTES = 4 << 20  # of a task's rows, which are read again for each panel
+LEFT_BYTES = 4 * SECOND_CACHE  # of a task's rows, which are read again for each panel
 MOST_ROWS = 1024
-STEP_ELEMENTS = 32 << 10  # of the right operand, and of the sums, in one step
+STEP_ELEMENTS = PANEL_BYTES // 4  # of the right operand, and of the sums, in one step
 STREAMED_ROWS = 16  # of a right operand that is read once, in place: about what the processor can fetch ahead in
-NEARBY_BYTES = 128 << 10  # a right operand this small stays in cache whatever its strides
+NEARBY_BYTES = PANEL_BYTES  # a right operand this small stays in cache whatever its strides
+THIN_COLUMNS = 16
+FEWEST_LINES, TASK_LINE_ELEMENTS = 16, 128 << 10
 
 # In the time of one product of two elements: to bring an element of an operand into a task.
 STAGING_COST, PACKING_COST, STREAMING_COST = 4, 16, 4
@@ -54,15 +57,22 @@ def matmul(
 
 @tl.kernel
 def inner_products(
-    left: tl.Ref, right: tl.Ref, result: Sequence[Any], task_columns: tl.Tile, *, function: Function
+    left: tl.Ref, right: tl.Ref, result: Sequence[Any], task_columns: tl.Tile, *, together: int, function: Function
 ) -> None:
-    """For a few rows, and a right operand that is dense along the depth: it is read once, in the order it lies in."""
+    """For a few rows, and a right operand that is dense along the depth: it is read in the order it lies in.
+
+    One pass over it serves `together` rows.
+    """
     batches, height, width = result[0].shape
-    for batch, columns in tl.parallel(batches, tl.Blocks(width, task_columns)):
-        near = staged(left[batch, :height], torch.float32)
-        lines = right[batch, : near.shape[1], columns].permute(1, 0)
-        totals = (lines[:, None].load(streams=True) * near[None].load()).sum(2)
-        finish(totals.permute(1, 0), result, (batch, slice(None), columns), function)
+    for batch, rows, columns in tl.parallel(batches, tl.Blocks(height, together), tl.Blocks(width, task_columns)):
+        near = staged(left[batch, rows], torch.float32)
+        factors = [near[tl.minimum(row, rows.length - 1)].load() for row in range(together)]
+        lines = right[batch, : near.shape[1], columns].permute(1, 0).load(streams=True)
+        sums = [(lines * factor).sum(1) for factor in factors]
+        totals = tl.local(torch.float32, (together, columns.length))
+        for target, value in zip(totals.unbind(), sums, strict=True):
+            target.store(value)
+        finish(totals[: rows.length].load(), result, (batch, rows, columns), function)
 
 
 @tl.kernel
@@ -98,9 +108,11 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     depth, form = left.shape[2], tl.panel_format(right.dtype)
     keeps_packed = right.slot.is_weight and depth > 0
     is_float = right.dtype.is_floating_point
-    if is_float and rows <= NARROW and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
-        task_columns = even_block(columns, max(1, min(256, STEP_ELEMENTS // depth)))
-        inner_products.launch(tape, left, right, result.arguments(), task_columns, function=result.function)
+    is_thin = rows <= NARROW or (rows < FEW_ROWS and columns < THIN_COLUMNS)
+    if is_float and is_thin and right.strides[1] == 1 and depth >= 64 and not keeps_packed:
+        task_columns = even_block(columns, max(FEWEST_LINES, min(256, TASK_LINE_ELEMENTS // depth)))
+        constants = {"together": even_block(rows, NARROW), "function": result.function}
+        inner_products.launch(tape, left, right, result.arguments(), task_columns, **constants)
         return
 
     left_type, step_depth = form.left, depth_block(depth, form)
