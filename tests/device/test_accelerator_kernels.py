@@ -14,6 +14,7 @@ import torch_npu  # noqa: F401
         lambda x: F.interpolate(x, size=(3, 3), mode="bilinear", antialias=True),
         lambda x: F.grid_sample(x, x[..., :2].detach() / 2, align_corners=False),
         lambda x: x.prod(1),
+        lambda x: F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), reduction="none"),
     ],
 )
 def test_half_types_run_in_float32(function):
@@ -46,6 +47,20 @@ def test_softmax_from_half_to_float(function):
     torch.testing.assert_close(grad.cpu(), exact_grad.half())
 
 
+@pytest.mark.parametrize("parameters", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("count", [1, 2])
+def test_layer_norm_sums_its_parameters_gradients_in_float32(parameters, count):
+    torch.manual_seed(0)
+    given = torch.randn(2048, 8).bfloat16(), *torch.randn(count, 8).to(parameters)
+    results = []
+    for leaves in ([t.npu().requires_grad_() for t in given], [t.double().requires_grad_() for t in given]):
+        y = F.layer_norm(leaves[0], [8], *leaves[1:])
+        grads = torch.autograd.grad(y, leaves, given[0].abs().to(y))
+        results.append([grad.cpu().double() / 10 for grad in grads])
+        assert [grad.dtype for grad in grads] == [leaf.dtype for leaf in leaves]
+    torch.testing.assert_close(*results, rtol=1e-2, atol=3e-2)
+
+
 def test_the_pieces_of_sync_batch_norm_make_batch_norm():
     torch.manual_seed(0)
     x, dy, (weight, bias) = torch.randn(5, 3, 4), torch.randn(5, 3, 4), torch.randn(2, 3)
@@ -60,5 +75,11 @@ def test_the_pieces_of_sync_batch_norm_make_batch_norm():
     mean, rstd = torch.batch_norm_gather_stats_with_counts(x, means, rstds, *running, 0.1, 1e-5, counts)
     *sums, d_weight, d_bias = torch.batch_norm_backward_reduce(dy, x, mean, rstd, weight, True, True, True)
     dx = torch.batch_norm_backward_elemt(dy, x, mean, rstd, weight, *sums, counts)
-    got = [torch.batch_norm_elemt(x, weight, bias, mean, rstd, 1e-5), *running, dx, d_weight, d_bias]
+    got = [
+        torch.batch_norm_elemt(x, weight, bias, mean, rstd, 1e-5, out=x.new_empty(0)),
+        *running,
+        dx,
+        d_weight,
+        d_bias,
+    ]
     torch.testing.assert_close([tensor.cpu().double() for tensor in got], expected, rtol=1e-4, atol=1e-5)

@@ -1,5 +1,7 @@
 """The pieces of SyncBatchNorm, which torch has for accelerators alone. Statistics are float32, one for each channel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -39,6 +41,11 @@ def _merge(
 def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, rstd: Tensor, eps: float) -> Tensor:
     y = (x - _per_channel(mean, x)) * _per_channel(rstd if weight is None else rstd.float() * weight, x)
     return (y if bias is None else y + _per_channel(bias, x)).to(x.dtype)
+
+
+@serves("batch_norm_elemt.out")
+def _normalise_into(x: Tensor, *arguments: Any, out: Tensor) -> Tensor:
+    return out.resize_(x.shape).copy_(_normalise(x, *arguments))
 
 
 @serves("batch_norm_backward_reduce")

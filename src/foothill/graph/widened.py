@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from foothill.graph.composition import lower_composition
 from foothill.graph.trace import replace
 from foothill.kernel.pointwise import HALF_TYPES
-from foothill.ops.registry import LOWERINGS, Lowering
+from foothill.ops.registry import LOWERINGS, Lowering, lowers
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
@@ -23,7 +23,7 @@ _OPERATORS = (
     # The CPU rounds these after every step.
     *(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default, aten.slow_conv_transpose2d.default),
     *(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default),
-    *(aten.prod.default, aten.prod.dim_int),
+    *(aten.prod.default, aten.prod.dim_int, aten.binary_cross_entropy_with_logits.default),
 )
 # The position of each one's target, which the card also takes in int32.
 _TAKE_CLASSES = {
@@ -70,6 +70,21 @@ def _lower_softmax_gradient(op: OpOverload, tape: TapeBuilder, dy: View, y: View
     if dy.dtype == y.dtype == torch.float32 and dtype in HALF_TYPES:
         return lower_composition(tape, lambda dy, y: op(dy, y, dim, torch.float32).to(dtype), [dy, y], {})
     return NotImplemented
+
+
+@lowers(aten.native_layer_norm_backward.default)
+def _lower_layer_norm_gradient(tape: TapeBuilder, *args: Any) -> Any:
+    """The CPU adds up the parameters' gradients in the input's type, which loses most of their digits."""
+
+    def gradients(*given: Any) -> Any:
+        wide = aten.native_layer_norm_backward.default(*replace(given, torch.Tensor, torch.Tensor.float))
+        of = given[1], given[5], given[6]
+        return tuple(grad.to(x.dtype) if wanted else None for grad, x, wanted in zip(wide, of, given[7], strict=True))
+
+    x, weight, bias, (_, *wanted) = args[1], *args[5:]
+    if x.dtype not in HALF_TYPES or wanted != [weight is not None, bias is not None] or not any(wanted):
+        return NotImplemented
+    return lower_composition(tape, gradients, args, {})
 
 
 for _op in (aten._softmax.default, aten._log_softmax.default):  # after graph/eager.py, which a GPU goes without
