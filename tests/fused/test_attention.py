@@ -293,7 +293,8 @@ def test_out_form_fills_the_given_tensors(npu, close, name, options):
     expected = getattr(torch_npu, name)(*inputs, **options)
     out = [torch.empty_like(tensor) for tensor in expected]
     workspace = getattr(torch_npu, f"_{name}_get_max_workspace")(*inputs, **options)
-    getattr(torch_npu, name).out(*inputs, workspace=workspace, out=out, **options)
+    returned = getattr(torch_npu, name).out(*inputs, workspace=workspace, out=out, **options)
+    assert returned[0] is out[0] and returned[1] is out[1]
     assert all(map(torch.equal, out, expected))
     close(out[0], attention(*exact, 1.0)[0])
 

@@ -85,7 +85,7 @@ def fused_op(
         library.impl(full_name, composition if takes_cpu else run, "CPU")
         if differentiable:
             library.impl(full_name, functools.partial(_run_under_autograd, operator, autograd), "Autograd")
-        if "Written" in function.__annotations__["return"]:  # AOTAutograd can functionalise only their pieces
+        if _returns_arguments(function):  # AOTAutograd can functionalise only their pieces
             overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(composition)
         if packet_name.endswith("_"):
             library.impl(full_name, functools.partial(_run_functional, namespace, packet_name[:-1]), "Functionalize")
@@ -108,9 +108,13 @@ def host_values(tensor: Tensor) -> list[Any]:
     return tensor.tolist() if has_values(tensor) else []
 
 
+def _returns_arguments(function: Callable[..., Any]) -> bool:
+    return any(kind in function.__annotations__["return"] for kind in ("Written", "Given"))
+
+
 def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """The card's results are contiguous and ignore autocast, and its errors name the operator."""
-    annotation = function.__annotations__["return"]
+    returns_arguments = _returns_arguments(function)
 
     @functools.wraps(function)
     def composition(*args: Any, **kwargs: Any) -> Any:
@@ -120,7 +124,7 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
                 result = function(*args, **kwargs)
         finally:
             OPERATOR.reset(token)
-        if result is None or "Written" in annotation or "Given" in annotation:  # these return their own arguments
+        if result is None or returns_arguments:
             return result
         if isinstance(result, Tensor):
             return result.contiguous()

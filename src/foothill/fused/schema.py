@@ -11,14 +11,14 @@ from torch import Tensor
 
 # Annotations that say more about an argument than its Python type does.
 Written = Tensor  # the operator writes it in place; as a result, it is the next written argument itself
-Given = Tensor  # a result that is one of the arguments, though the card's schema does not say so
+Given = Tensor  # a result that is an item of the operator's one written list
 HostTensor = Tensor  # it may be on the CPU
 DtypeCode = int  # a torch.dtype, which torch passes as its number, or one of the card's own: see `dtypes`
 SymInt = int  # a compiled graph may leave its value open
 
 _TYPES = {
     "Tensor": "Tensor",
-    "Given": "Tensor",
+    "Given": "Tensor(a!)",
     "HostTensor": "Tensor",
     "DtypeCode": "int",
     "torch.dtype": "ScalarType",

@@ -87,13 +87,13 @@ def _npu_dropout_gen_mask(
     require(0 <= p <= 1, f"p must be between 0 and 1, but is {p}")
     require(all(length >= 0 for length in size), "size must not be negative")
     count = -(-math.prod(size) // 128) * 128
-    generator = None
-    if has_values(self):
-        require(
-            offset != UNKNOWN_OFFSET,
-            "the seed and offset come from a captured graph, and cannot give its mask: use npu_fusion_attention_v3",
-        )
-        require(offset >= 0, f"offset must not be negative, but is {offset}")
-        generator = torch.Generator(self.device).manual_seed(seed)
-        generator.set_offset(-(-offset // 4) * 4)
+    if not has_values(self):
+        return self.new_empty(count // 8, dtype=torch.uint8)
+    require(
+        offset != UNKNOWN_OFFSET,
+        "the seed and offset come from a captured graph, and cannot give its mask: use npu_fusion_attention_v3",
+    )
+    require(offset >= 0, f"offset must not be negative, but is {offset}")
+    generator = torch.Generator(self.device).manual_seed(seed)
+    generator.set_offset(-(-offset // 4) * 4)
     return pack_bits(torch.rand(count, generator=generator, dtype=torch.float32, device=self.device) >= p)
