@@ -172,9 +172,16 @@ def main() -> None:
     if not settings.check_only and settings.only in "Overhead":
         x, gamma = on_npu((randn(1, 16), randn(16)))
         q = on_npu((randn(1, 1, 1, 16),))[0]
+        t = q[0]
         calls = {
             "npu_rms_norm": bound(torch_npu.npu_rms_norm, (x, gamma)),
             "npu_dynamic_quant": bound(torch_npu.npu_dynamic_quant, (x,)),
             "npu_fusion_attention": bound(torch_npu.npu_fusion_attention, (q, q, q, 1, "BSND")),
+            "the same with lengths": lambda: torch_npu.npu_fusion_attention(
+                t, t, t, 1, "TND", actual_seq_qlen=[1], actual_seq_kvlen=[1]
+            ),
+            "npu_fused_infer_attention_score": lambda: torch_npu.npu_fused_infer_attention_score(
+                q, q, q, input_layout="BSND", actual_seq_lengths_kv=[1]
+            ),
         }
         print("\nA call on 16 elements:", ", ".join(f"{name} {duration(t)}" for name, t in measure(calls).items()))

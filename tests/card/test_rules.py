@@ -179,6 +179,11 @@ def quantised_matmul_with_a_half_scale(bad):
     torch_npu.npu_quant_matmul(x, x, scale, output_dtype=torch.bfloat16)
 
 
+@program("fused-size")
+def rotating_heads_of_an_unusual_size(bad):
+    torch_npu.npu_apply_rotary_pos_emb(*(npu(1, 1, 1, 80 if bad else 64) for _ in range(4)))
+
+
 @program("fused-on-cpu", "vllm-project/vllm-omni#4992")
 def fused_operator_on_the_host(bad):
     torch_npu.npu_swiglu(npu(2, 8).cpu() if bad else npu(2, 8))

@@ -45,9 +45,9 @@ REFUSED = {
         *[torch.ones(8, 8).to(torch.float8_e4m3fn).npu()] * 2, npu(8).float(), output_dtype=torch.int32
     ),
     "offset of ckv_cache needs its scale": lambda: torch_npu.npu_kv_rmsnorm_rope_cache(
-        *(npu(1, 1, 1, 12), npu(8), npu(1, 1, 1, 4), npu(1, 1, 1, 4), npu(1, dtype=torch.int64)),
-        *(npu(1, 1, 2, 4), npu(1, 1, 2, 8)),
-        c_kv_offset=npu(8).float(),
+        *(npu(1, 1, 1, 576), npu(512), npu(1, 1, 1, 64), npu(1, 1, 1, 64), npu(1, dtype=torch.int64)),
+        *(npu(1, 1, 2, 64), npu(1, 1, 2, 512)),
+        c_kv_offset=npu(512).float(),
     ),
     "gamma of shape": lambda: torch_npu.npu_rms_norm(npu(2, 8), npu(4)),
     "gamma must have dtype": lambda: torch_npu.npu_rms_norm(npu(2, 8), npu(8, dtype=torch.bfloat16)),
@@ -95,6 +95,31 @@ def paged(block_size):
     return torch_npu.npu_fused_infer_attention_score(npu(1, 1, 16), *[npu(2, block_size, 16)] * 2, **table)
 
 
+def in_place_rope(size, layout="BSND"):
+    return torch_npu.npu_apply_rotary_pos_emb(*(npu(1, 1, 1, size) for _ in range(4)), layout)
+
+
+def mrope(size, rotary):
+    return torch_npu.npu_mrope(npu(1, dtype=torch.int64), npu(1, size), npu(1, size), npu(2, rotary), size)
+
+
+def latent_cache(rank):
+    tables, caches = [npu(1, 1, 1, 64)] * 2, (npu(1, 1, 2, 64), npu(1, 1, 2, rank))
+    return torch_npu.npu_kv_rmsnorm_rope_cache(
+        npu(1, 1, 1, rank + 64), npu(rank), *tables, npu(1, dtype=torch.int64), *caches
+    )
+
+
+def prolog(queries=1536, rank=512, rotary=64):
+    weights = (8, queries), (queries, 8 + rotary), (1, 8, rank), (8, rank + rotary), (queries,), (rank,)
+    shapes = (1, 8), *weights, (1, rotary), (1, rotary), (1, 1, rank), (1, 1, rotary)
+    return torch_npu.npu_mla_prolog_v3(*(npu(*shape, dtype=torch.bfloat16) for shape in shapes), cache_mode="TND")
+
+
+def wide_group(width):
+    return torch_npu.npu_grouped_matmul([npu(1, 2)], [npu(2, width)], group_type=-1)
+
+
 @pytest.mark.parametrize(
     ("call", "allowed", "refused", "message"),
     [
@@ -105,6 +130,23 @@ def paged(block_size):
         (lambda heads: packed(heads, 1, 64), 64, 65, "at most 64 of query's heads"),
         (paged, 16, 24, "block_size must be a multiple of 16"),
         (paged, 1024, 1040, "block_size must be a multiple of 16 up to 1024"),
+        (lambda n: torch_npu.npu_rotary_mul(npu(n, 1000, 2), *[npu(1, 1, 2)] * 2), 999, 1000, "must be below 1000"),
+        (lambda n: torch_npu.npu_fusion_attention(*[npu(1, n, 1, 8)] * 3, n, "BNSD"), 256, 257, "head_num must be at"),
+        (lambda n: torch_npu.npu_rotary_mul(npu(2, 2, 2), *[npu(2, n, 2)] * 2, "interleave"), 1, 2, "must share r1"),
+        (in_place_rope, 64, 96, "head size must be 64 or 128"),
+        (lambda layout: in_place_rope(64, layout), "BSND", "BNSD", "layout must be 'BSND' or 'TND'"),
+        (lambda size: mrope(size, 32), 96, 80, "head_size must be a multiple of 32"),
+        (lambda size: mrope(64, size), 32, 16, "last dimension must be a multiple of 32"),
+        (lambda n: torch_npu.npu_attention_update([npu(1).float()], [npu(1, n)], 0), 512, 520, "multiple of 8 up to"),
+        (lambda n: torch_npu.npu_top_k_top_p(npu(1, 2000), k=npu(1).int() * n), 1024, 1025, "k must be at most 1024"),
+        (lambda n: torch_npu.npu_mm_reduce_scatter_base(npu(1, n), npu(n, 1), "", 1), 256, 255, "from 256 to 65534"),
+        (lambda n: torch_npu.npu_dynamic_block_quant(npu(2, 8), col_block_size=n), 128, 64, "must be 1 and 128"),
+        (lambda n: torch_npu.npu_transpose_batchmatmul(npu(1, 1, 16), npu(1, 16, n)), 16, 8, "multiples of 16"),
+        (wide_group, 65535, 65536, "weight's inner dimension must be below 65536"),
+        (latent_cache, 512, 256, "gamma and cos must be 512 and 64 wide"),
+        (prolog, 2048, 1024, "1536 or 2048 rows"),
+        (lambda rank: prolog(rank=rank), 512, 256, "weight_uk's last dimension must be 512"),
+        (lambda rotary: prolog(rotary=rotary), 64, 32, "rope_cos's last dimension must be 64"),
     ],
 )
 def test_limits_and_their_near_misses(call, allowed, refused, message):

@@ -184,13 +184,13 @@ def test_kv_rmsnorm_rope_cache(check, mode, index):
     slots = torch.tensor({"PA_BLK_BNSD": [4, 5, 0, 1], "Norm": [1, 3, -1, 4]}.get(mode, index))
 
     def formula(kv, gamma, cos, sin, _, k_cache, ckv_cache, **__):
-        parts = rope(kv[..., 32:], cos, sin), F.rms_norm(kv[..., :32], [32], gamma, 1e-5)
+        parts = rope(kv[..., 512:], cos, sin), F.rms_norm(kv[..., :512], [512], gamma, 1e-5)
         for cache, part in zip((k_cache, ckv_cache), parts, strict=True):
             put(cache.view(2, 4, 1, -1), slots, part.flatten(0, 2), mode == "PA_NZ")
         return k_cache, ckv_cache, *parts
 
-    caches = [torch.randn((2, 1, 4, n) if mode == "Norm" else (2, 4, 1, n)).half() for n in (16, 32)]
-    tensors = torch.randn(2, 1, 2, 48).half(), torch.rand(32).half(), *torch.rand(2, 2, 1, 2, 16).half()
+    caches = [torch.randn((2, 1, 4, n) if mode == "Norm" else (2, 4, 1, n)).half() for n in (64, 512)]
+    tensors = torch.randn(2, 1, 2, 576).half(), torch.rand(512).half(), *torch.rand(2, 2, 1, 2, 64).half()
     check(
         torch_npu.npu_kv_rmsnorm_rope_cache,
         formula,
@@ -205,29 +205,21 @@ def test_kv_rmsnorm_rope_cache(check, mode, index):
 @pytest.mark.parametrize("quantised", [False, True])
 def test_mla_prolog(check, quantised):
     def formula(x, dq, uq, uk, dkv, gamma_q, gamma_kv, sin, cos, kv_cache, kr_cache, cache_index, **options):
-        latent = F.rms_norm(x @ dq, [24], gamma_q, 1e-5)
-        query = (latent @ (uq.double() * options.get("dequant_scale_w_uq_qr", 1))).view(3, 2, 24)
-        put(kv_cache, cache_index, F.rms_norm(x @ dkv[:, :32], [32], gamma_kv, 1e-5))
-        put(kr_cache, cache_index, rope(x @ dkv[:, 32:], cos, sin))
+        latent = F.rms_norm((x @ dq).to(BF16).double(), [1536], gamma_q, 1e-5)
+        if quantised:
+            step = latent.abs().amax(1, keepdim=True) / 127
+            latent = (latent / step).round() * step
+        query = (latent @ (uq.double() * options.get("dequant_scale_w_uq_qr", 1))).view(3, 2, 72)
+        put(kv_cache, cache_index, F.rms_norm(x @ dkv[:, :512], [512], gamma_kv, 1e-5))
+        put(kr_cache, cache_index, rope(x @ dkv[:, 512:], cos, sin))
         return torch.einsum("tnd,ndr->tnr", query[..., :8], uk), rope(query[..., 8:], cos[:, None], sin[:, None])
 
-    shapes = (
-        (3, 40),
-        (40, 24),
-        (24, 48),
-        (2, 8, 32),
-        (40, 48),
-        (24,),
-        (32,),
-        (3, 16),
-        (3, 16),
-        (2, 4, 1, 32),
-        (2, 4, 1, 16),
-    )
+    weights = (40, 1536), (1536, 144), (2, 8, 512), (40, 576), (1536,), (512,)
+    shapes = (3, 40), *weights, (3, 64), (3, 64), (2, 4, 1, 512), (2, 4, 1, 64)
     tensors, options = [torch.randn(shape, dtype=BF16) for shape in shapes], {}
     if quantised:
         tensors[2] = (tensors[2] * 30).to(torch.int8)
-        options = {"weight_quant_mode": 1, "dequant_scale_w_uq_qr": torch.rand(1, 48)}
+        options = {"weight_quant_mode": 1, "dequant_scale_w_uq_qr": torch.rand(1, 144)}
     check(
         torch_npu.npu_mla_prolog_v3, formula, *tensors, cache_index=torch.tensor([6, 1, 2]), tolerance=4e-2, **options
     )

@@ -19,7 +19,7 @@ def test_products(check, group):
     def formula(x, weight, *_, bias):
         return x @ weight + bias, x
 
-    x, weight, bias = (torch.randn(shape).half() for shape in ((4, 16), (16, 8), (8,)))
+    x, weight, bias = (torch.randn(shape).half() for shape in ((4, 256), (256, 8), (8,)))
     check(torch_npu.npu_mm_all_reduce_base, formula, x, weight, group, bias=bias)
     check(torch_npu.npu_mm_reduce_scatter_base, formula, x, weight, group, 1, bias=bias)
     check(torch_npu.npu_all_gather_base_mm, formula, x, weight, group, 1, bias=bias)

@@ -165,9 +165,18 @@ FUSED_ARGUMENT = Rule(
         "Ascend/op-plugin: docs/zh/custom_APIs/torch_npu",
         "huggingface/diffusers#13490",
         "vllm-project/vllm-ascend#12907",
+    ),
+)
+FUSED_SIZE = Rule(
+    "fused-size",
+    "Some `npu_*` operators are documented for certain sizes alone, such as heads of 64 or 128.",
+    "Use a size that the message allows, or torch's own operators.",
+    (
+        "Ascend/op-plugin: docs/zh/custom_APIs/torch_npu",
         "vllm-project/vllm-ascend#9632",
         "vllm-project/vllm-ascend#7729",
     ),
+    chips=A2_AND_A3,
 )
 FUSED_ON_CPU = Rule(
     "fused-on-cpu",

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from foothill.card import chips, faults, rules
+from foothill.card import faults, rules
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
@@ -29,8 +29,9 @@ def limit(condition: Any, message: str) -> None:
 
 
 def limit_on_910(condition: Any, message: str) -> None:
-    """For a limit that is known of the A2 and A3 alone."""
-    limit(condition or chips.current().key not in ("a2", "a3"), message)
+    """For a limit on sizes that is known of the A2 and A3 alone."""
+    if not condition:
+        faults.report(rules.FUSED_SIZE, f"{OPERATOR.get()}: {message}")
 
 
 def built(condition: Any, feature: str) -> None:

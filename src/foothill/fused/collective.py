@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from foothill.fused.checks import HALVES, check_choice, check_tensor, given, refuse, require, unbuilt
+from foothill.fused.checks import HALVES, check_choice, check_tensor, given, limit_on_910, refuse, require, unbuilt
 from foothill.fused.define import fused_op, has_values
 from foothill.fused.dtypes import dtype_of
 from foothill.fused.matmul import scaled_product
@@ -76,6 +76,7 @@ def npu_mm_reduce_scatter_base(
     _check_operands(self, x2, world_size)
     _check_options(reduce_op, comm_turn, comm_mode)
     require(len(self) % world_size == 0, f"{len(self)} rows cannot be divided among {world_size} ranks")
+    limit_on_910(256 <= len(x2) < 65535, f"x2 must have from 256 to 65534 rows, but has {len(x2)}")
     whole = _product(self, x2, bias, x1_scale, x2_scale, _scaled_dtype(x2_scale, output_dtype)).contiguous()
     part = whole.new_empty(len(whole) // world_size, whole.shape[1])
     if has_values(part):

@@ -19,6 +19,7 @@ from foothill.fused.checks import (
     check_tensor,
     given,
     limit,
+    limit_on_910,
     require,
     unbuilt,
 )
@@ -88,6 +89,10 @@ def _grouped_matmul(
     check_choice("split_item", split_item, (None, 0, 1, 2, 3))
     check_choice("act_type", act_type, _ACTIVATIONS)
     limit(len(x) <= 128 and len(weight) <= 128, "x and weight must have at most 128 tensors")
+    for name, tensor in (*(("x", part) for part in x), *(("weight", part) for part in weight)):
+        # Of a transposed matrix, the card limits the other dimension.
+        inner = -2 if tensor.ndim > 1 and tensor.stride(-2) < tensor.stride(-1) else -1
+        limit_on_910(tensor.ndim == 0 or tensor.shape[inner] < 65536, f"{name}'s inner dimension must be below 65536")
     stacked = len(weight) == 1 and weight[0].ndim == 3
     count = len(weight[0]) if stacked else len(weight)
     weights = _each("weight", weight, count, stacked)

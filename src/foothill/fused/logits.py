@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from foothill.fused.checks import FLOATS, check_choice, check_tensor, require
+from foothill.fused.checks import FLOATS, check_choice, check_tensor, limit_on_910, require
 from foothill.fused.define import fused_op, host_values
 
 
@@ -51,6 +51,7 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     require(
         all(0 < count <= logits.shape[1] for count in counts), f"k must be from 1 to {logits.shape[1]}, but is {counts}"
     )
+    limit_on_910(max(counts, default=0) <= 1024, f"k must be at most 1024, but is {counts}")
     if logits.numel() == 0:
         return logits.clone()
     # Only the candidates are sorted.

@@ -13,6 +13,7 @@ from foothill.fused.checks import (
     check_tensor,
     given,
     limit,
+    limit_on_910,
     require,
     unbuilt,
 )
@@ -260,6 +261,10 @@ def npu_transpose_batchmatmul(
     check_tensor("input", input, FLOATS, [3])
     check_tensor("weight", weight, [input.dtype], [3])
     require(bias is None, "the card takes no bias")
+    limit_on_910(
+        weight.shape[1] % 16 == weight.shape[2] % 16 == 0,
+        f"weight's last two dimensions must be multiples of 16, but its shape is {list(weight.shape)}",
+    )
     y = _split_batches(torch.bmm(*_permuted_operands(input, weight, perm_x1, perm_x2, perm_y)), batch_split_factor)
     if scale is None:
         return y

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from foothill.fused.caches import nz_tokens, write_slots
-from foothill.fused.checks import HALVES, check_broadcast, check_choice, check_tensor, given, require, unbuilt
+from foothill.fused.checks import (
+    HALVES,
+    check_broadcast,
+    check_choice,
+    check_tensor,
+    given,
+    limit_on_910,
+    require,
+    unbuilt,
+)
 from foothill.fused.define import fused_op
 from foothill.fused.matmul import scaled_product
 from foothill.fused.norms import rms_norm
@@ -72,6 +81,10 @@ def npu_kv_rmsnorm_rope_cache(
     require(
         width == len(gamma) + (rotary if v is None else 0),
         f"kv's last dimension, {width}, does not match gamma and cos",
+    )
+    limit_on_910(
+        v is not None or (len(gamma), rotary) == (512, 64),
+        f"gamma and cos must be 512 and 64 wide, but are {len(gamma)} and {rotary}",
     )
     latent, _ = rms_norm(kv[..., : len(gamma)], gamma, epsilon)
     if v is None:
@@ -139,6 +152,11 @@ def npu_mla_prolog_v3(
     check_tensor("rope_sin", rope_sin, [dtype], shape=rope_cos.shape)
     check_tensor("weight_uq_qr", weight_uq_qr, shape=[None, heads * (head_size + rope_cos.shape[-1])])
     check_tensor("weight_dkv_kr", weight_dkv_kr, shape=[None, rank + rope_cos.shape[-1]])
+    limit_on_910(rank == 512, f"weight_uk's last dimension must be 512, but is {rank}")
+    limit_on_910(rope_cos.shape[-1] == 64, f"rope_cos's last dimension must be 64, but is {rope_cos.shape[-1]}")
+    limit_on_910(
+        len(weight_uq_qr) in (1536, 2048), f"weight_uq_qr must have 1536 or 2048 rows, but has {len(weight_uq_qr)}"
+    )
     x, cos, sin = (tensor.flatten(0, -2) for tensor in (token_x, rope_cos, rope_sin))
     x_scale = given("dequant_scale_x", dequant_scale_x) if weight_quant_mode == 2 else None
 

@@ -18,6 +18,7 @@ from foothill.fused.checks import (
     check_dim,
     check_tensor,
     given,
+    limit_on_910,
     require,
     unbuilt,
 )
@@ -193,6 +194,10 @@ def npu_dynamic_block_quant(
     require(row_block_size > 0 and col_block_size > 0, "row_block_size and col_block_size must be positive")
     unbuilt(dst_type_max=dst_type_max)
     dtype = target_dtype("dst_type", dst_type, (torch.int8, *FLOAT8S))
+    limit_on_910(
+        dtype != torch.int8 or (row_block_size, col_block_size) == (1, 128),
+        f"row_block_size and col_block_size must be 1 and 128, but are {row_block_size} and {col_block_size}",
+    )
     rows, columns = x.shape[-2:]
     padding = (0, -columns % col_block_size, 0, -rows % row_block_size)
     padded = F.pad(x, padding) if any(padding) else x

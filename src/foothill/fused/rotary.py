@@ -48,7 +48,13 @@ def npu_rotary_mul(
     for name, table in (("r1", r1), ("r2", r2)):
         check_tensor(name, table, FLOATS, [self.ndim])
         check_broadcast(name, table, self.shape)
+    long = sum(size >= 1000 for size in self.shape[:-1])  # only the sequence may be, and any dimension may be that
+    limit_on_910(long <= 1, f"self's batch and heads must be below 1000, but its shape is {list(self.shape)}")
     if rotate is None:
+        limit_on_910(
+            rotary_mode == "half" or sum(size > 1 for size in r1.shape[:-1]) <= 1,
+            f"to interleave, batches and heads must share r1 and r2, but r1's shape is {list(r1.shape)}",
+        )
         return rope(self, r1, r2, rotary_mode)
     check_tensor("rotate", rotate, FLOATS, shape=[self.shape[-1]] * 2)
     x = self.float()
@@ -95,6 +101,8 @@ def npu_apply_rotary_pos_emb(
     check_tensor("cos", cos, [query.dtype], shape=[1 if axis == "N" else None for axis in layout])
     check_tensor("sin", sin, [query.dtype], shape=cos.shape)
     check_broadcast("cos", cos, [*query.shape[:-1], cos.shape[-1]])
+    limit_on_910(layout in ("BSND", "TND"), f"layout must be 'BSND' or 'TND', but is {layout!r}")
+    limit_on_910(query.shape[-1] in (64, 128), f"query's head size must be 64 or 128, but is {query.shape[-1]}")
     return query.copy_(_rope_start(query, cos, sin, rotary_mode)), key.copy_(_rope_start(key, cos, sin, rotary_mode))
 
 
@@ -130,6 +138,9 @@ def npu_mrope(
     check_choice("rotary_mode", rotary_mode, ("half", "interleave", "interleaved", None))
     require(cache_mode in ("default", "interleave", None), "cache_mode only support default or interleave")
     cos_sin = _table_rows(positions, cos_sin_cache)
+    unit = 64 // query.dtype.itemsize
+    for name, size in (("head_size", head_size), ("cos_sin_cache's last dimension", cos_sin.shape[1])):
+        limit_on_910(size % unit == 0, f"{name} must be a multiple of {unit} in {query.dtype}, but is {size}")
     if mrope_section and any(mrope_section):
         pairs = cos_sin.shape[1] // 2
         check_tensor("positions", positions, shape=[len(mrope_section), None])

@@ -20,7 +20,7 @@ def close(got, expected, tolerance=4e-3):
 
 def check_products(rank):
     me, size, name = rank.index, rank.size, group_name(rank)
-    x, w, extra = (inputs(rank, *shape, dtype=torch.float16) for shape in ((8, 32), (32, 16), (8, 16)))
+    x, w, extra = (inputs(rank, *shape, dtype=torch.float16) for shape in ((8, 256), (256, 16), (8, 16)))
     products, mine = x.double() @ w.double(), (x[me].npu(), w[me].npu())
     got = torch_npu.npu_mm_all_reduce_base(*mine, name, bias=extra[me, 0].npu(), x3=extra[me].npu())
     close(got, (products + extra[:, :1] + extra).sum(0))
@@ -36,7 +36,7 @@ def check_products(rank):
 
 def check_quantised_products(rank):
     me, size, name = rank.index, rank.size, group_name(rank)
-    x, w = inputs(rank, 8, 32, dtype=torch.int8), inputs(rank, 32, 16, dtype=torch.int8)
+    x, w = inputs(rank, 8, 256, dtype=torch.int8), inputs(rank, 256, 16, dtype=torch.int8)
     rows, columns = inputs(rank, 8, 1), inputs(rank, 1, 16)
     products, mine = x.double() @ w.double() * rows * columns, (x[me].npu(), w[me].npu())
     scales = {"x1_scale": rows[me].npu(), "x2_scale": columns[me].npu(), "output_dtype": torch.float16}

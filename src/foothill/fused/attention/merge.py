@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foothill.fused.attention.layouts import from_bnsd, to_bnsd
-from foothill.fused.checks import FLOATS, check_choice, check_tensor, require, unbuilt
+from foothill.fused.checks import FLOATS, check_choice, check_tensor, limit_on_910, require, unbuilt
 from foothill.fused.define import fused_op
 
 
@@ -23,6 +23,8 @@ def npu_attention_update(lse: list[Tensor], local_out: list[Tensor], update_type
     for part_lse, part in zip(lse, local_out, strict=True):
         check_tensor("local_out", part, FLOATS, [2], local_out[0].shape)
         check_tensor("lse", part_lse, [torch.float32], shape=part.shape[:1])
+    size = local_out[0].shape[1]
+    limit_on_910(size % 8 == 0 and size <= 512, f"local_out's rows must be a multiple of 8 up to 512 long, not {size}")
     whole = torch.stack([torch.where(part.isinf(), -torch.inf, part) for part in lse]).logsumexp(0)
     terms = [part.float() * _weight(part_lse, whole)[:, None] for part_lse, part in zip(lse, local_out, strict=True)]
     return sum(terms[1:], terms[0]).to(local_out[0].dtype), whole if update_type else whole.new_empty(0)

@@ -13,7 +13,7 @@ from foothill.card import faults, rules
 from foothill.fused.attention import dropout, masks
 from foothill.fused.attention.core import Attention, attend
 from foothill.fused.attention.layouts import check_heads, from_bnsd, join, spans, to_bnsd
-from foothill.fused.checks import FLOATS, check_choice, check_tensor, fits, require, unbuilt
+from foothill.fused.checks import FLOATS, check_choice, check_tensor, fits, limit_on_910, require, unbuilt
 from foothill.fused.define import fused_op, has_values
 from foothill.fused.dtypes import unpack_bits
 from foothill.fused.schema import HostTensor, SymInt
@@ -108,6 +108,7 @@ class Call:
         key = to_bnsd("key", self.key, self.layout, key_heads)
         value = to_bnsd("value", self.value, self.layout, key_heads)
         check_heads(query, key, value, 768)
+        limit_on_910(self.head_num <= 256, f"head_num must be at most 256, but is {self.head_num}")
         require(value.shape[3] <= key.shape[3], f"value's head size must not exceed key's, {key.shape[3]}")
         require((self.query_rope is None) == (self.key_rope is None), "query_rope and key_rope go together")
         if self.query_rope is not None and self.key_rope is not None:
