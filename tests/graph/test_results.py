@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from foothill.graph.results import usual_results
+from foothill.graph.shapes import infer
 from foothill.graph.strides import same
 from foothill.graph.trace import layout_of, replace
 
@@ -65,3 +66,20 @@ def test_random_calls_get_the_real_layouts_or_no_answer():
                 assert ours.shape == real.shape and same(ours.shape, ours.strides, real.stride()), (op, args)
                 answered += 1
         assert answered > 5, op
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_norms_statistics_have_the_types_of_the_real_call(dtype):
+    a, b, c, d = (torch.ones(4, dtype=dtype) for _ in range(4))
+    for op, *args in (
+        (aten.native_layer_norm.default, X.mT.transpose(1, 3), (4,), None, b, 1e-5),
+        (aten.native_group_norm.default, X, a, b, 2, 4, 15, 2, 1e-5),
+        (aten.native_batch_norm.default, X, None, None, None, None, True, 0.1, 1e-5),
+        (aten.native_batch_norm.default, X, None, None, c, d, True, 0.1, 1e-5),
+        (aten._native_batch_norm_legit_functional.default, X, a, b, c, d, True, 0.1, 1e-5),
+        (aten._native_batch_norm_legit_no_training.default, X, a, b, c, d, 0.1, 1e-5),
+        (aten._batch_norm_with_update.default, X, a, b, c, d, 0.1, 1e-5),
+        (aten._batch_norm_with_update_functional.default, X, a, b, c, d, 0.1, 1e-5),
+    ):
+        inferred = infer(op, tuple(replace(args, torch.Tensor, layout_of)), (), torch.float32, False)
+        assert [result.layout.dtype for result in inferred] == [result.dtype for result in op(*args)], op

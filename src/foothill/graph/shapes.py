@@ -15,10 +15,8 @@ ANSWERS_KEPT = 16_384
 
 _RETURN_SIZES = {aten.is_same_size.default, aten._scaled_dot_product_flash_attention.default}  # or facts about them
 
-# On meta tensors these may answer with other strides or side results than the kernels that will run.
-_DEPEND_ON_DEVICE = {
-    aten.convolution,
-    aten.convolution_backward,
+# Their second and third results are statistics.
+_NORMS = {
     aten.native_layer_norm,
     aten.native_group_norm,
     aten.native_batch_norm,
@@ -28,6 +26,12 @@ _DEPEND_ON_DEVICE = {
     aten._batch_norm_with_update,
     aten._batch_norm_with_update_functional,
     aten._batch_norm_no_update,
+}
+# On meta tensors these may answer with other strides or side results than the kernels that will run.
+_DEPEND_ON_DEVICE = {
+    *_NORMS,
+    aten.convolution,
+    aten.convolution_backward,
     aten._embedding_bag,
     aten._embedding_bag_forward_only,
     aten.log_sigmoid_forward,
@@ -95,7 +99,18 @@ def infer(
             result = op(*thaw(args), **{name: thaw(value) for name, value in kwargs})
         except Exception as error:  # the real call will raise the real error, if there is one
             raise Untraceable(f"the result of {op} is not known without running it: {error}") from error
-        return describe(result)
+        return describe(_with_real_statistics(result, tensors) if op.overloadpacket in _NORMS else result)
+
+
+def _with_real_statistics(results: tuple[torch.Tensor, ...], arguments: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Beside a half input, fake tensors give a norm's statistics other types than the kernels do."""
+    x, *parameters = arguments
+    y, centre, spread, *others = results
+    if x.is_cpu:
+        centre, spread = (statistic.to((parameters or [x])[0].dtype) for statistic in (centre, spread))
+    if len(others) >= 2:  # the new running statistics
+        others[-2:] = (new.to(old.dtype) for new, old in zip(others[-2:], parameters[-2:], strict=True))
+    return y, centre, spread, *others
 
 
 def _unwrapped(item: Any) -> Any:
