@@ -6,26 +6,29 @@ import contextlib
 import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
-BATCH = 10_000  # programs for one process, in which every kernel stays loaded
+BATCH = 10_000  # programs for one process, which never frees what `gc.freeze` has seen
 REPORT_EVERY = 250
 OUTCOMES = ("clean", "skipped", "wrong", "raised", "crashed")
 Record = tuple[int, str, str, float]  # seed, mode, outcome and CPU seconds
 
 
-def _work(seeds: range, names: Sequence[str] | None, parent: Connection) -> None:
-    from fuzz import worker  # only a worker needs torch
+def _start_worker(job: str, *args: object) -> BaseProcess:
+    def work() -> None:
+        from fuzz import worker  # only a worker needs torch
 
-    worker.run_seeds(seeds, names, parent)
+        getattr(worker, job)(*args)
+
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    return process
 
 
 def _batch(seeds: range, names: Sequence[str] | None) -> Iterator[Record]:
     """It ends early at a crash."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process, running = context.Process(target=_work, args=(seeds, names, sender)), None
-    process.start()
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process, running = _start_worker("run_seeds", seeds, names, sender), None
     sender.close()
     try:
         with contextlib.suppress(EOFError):
@@ -38,7 +41,8 @@ def _batch(seeds: range, names: Sequence[str] | None) -> Iterator[Record]:
     finally:
         process.kill()
     if running:
-        print(f"\nseed {running[0]} crashes in mode {running[1]}, with status {process.exitcode}\n", flush=True)
+        print(f"\nseed {running[0]} crashes in mode {running[1]}, with status {process.exitcode}:", flush=True)
+        _start_worker("print_shrunk_crash", *running).join()
         yield *running, "crashed", 0.0
     elif process.exitcode:
         raise SystemExit(process.exitcode)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from foothill.card.faults import CardError
@@ -41,11 +41,8 @@ def judge(program: Program, mode: Mode) -> Verdict:
     return Verdict(Outcome.CLEAN)
 
 
-def shrink(program: Program, mode: Mode, outcome: Outcome) -> Program:
-    def still_fails(simpler: Program) -> bool:
-        return is_sound(simpler) and judge(simpler, mode).outcome is outcome
-
-    while smaller := next(filter(still_fails, _simpler(program)), None):
+def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
+    while smaller := next(filter(fails, filter(is_sound, _simpler(program))), None):
         program = smaller
     return program
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from foothill.runtime.glue import native
 from foothill.runtime.replay import Replay
 from foothill.runtime.tape import AtenCall, Derive, KernelCall, Scope, SlotKind, Tape, TapeBuilder, View, span
 
@@ -32,6 +33,10 @@ def guarded_copy(tensor: torch.Tensor, at_end: bool) -> torch.Tensor:
         return tensor
     memory = guarded_bytes(span(tensor.shape, tensor.stride()) * tensor.itemsize, at_end)
     return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def guarded_on_npu(tensor: torch.Tensor, at_end: bool) -> torch.Tensor:
+    return native().alias(guarded_copy(tensor, at_end), torch.device("npu", 0)) if tensor.numel() else tensor.npu()
 
 
 def guarded_replay(tape: Tape, at_end: bool) -> Replay:

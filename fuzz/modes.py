@@ -18,7 +18,7 @@ from foothill.kernel.partition import keep, plan, tile
 from foothill.runtime import replay
 from foothill.runtime.tape import Tape
 from fuzz.generate import generate, reshaped
-from fuzz.guards import guarded_copy, guarded_replay
+from fuzz.guards import guarded_copy, guarded_on_npu, guarded_replay
 from fuzz.programs import Function, Program
 from fuzz.pypto_lines import PyptoWriter
 from fuzz.reference import Results
@@ -26,6 +26,8 @@ from fuzz.torch_lines import TorchWriter
 
 Runs = Iterator[tuple[Program, Results]]
 _FORMATS = {2: [2, 29], 3: [2, 29], 4: [0, 3, 3, 4, 29], 5: [30, 32, 33, 29]}  # by rank
+_MAY_STAY_UNFUSED = ("aten::cat", "aten::gelu", "aten::mul", "aten::native_layer_norm", "aten::rms_norm")
+_SETTINGS = {"aclgraph_only": 0.35, "aclgraph_with_compile": 0.25, "enable_freezing": 0.8, "safe_output_mode": 0.8}
 _SMALL_TILES = {"TILE": 64, "LARGEST_TILE": 256, "SHORTEST_ROW": 16, "FEWEST_ROWS": 4, "LARGE": 128}
 
 
@@ -72,7 +74,9 @@ def _taped(function: Function, inputs: list[torch.Tensor], options: Options) -> 
 
 
 def eager(program: Program) -> Runs:
-    yield _called(program, program.function(), _on_npu(program))
+    function, at_end = program.function(), _rng(program).random() < 0.7
+    yield _called(program, function, _on_npu(program))
+    yield _called(program, function, program.tensors(lambda dense: guarded_on_npu(dense, at_end)))
 
 
 def formatted(program: Program) -> Runs:
@@ -108,10 +112,12 @@ def replayed(program: Program) -> Runs:
 
 
 def fused(program: Program) -> Runs:
-    function = program.function()
+    function, rng = program.function(), _rng(program)
+    unfused = frozenset(name for name in _MAY_STAY_UNFUSED if rng.random() < 0.1)
+    options = Options(unfused=unfused, keep_weights=rng.random() < 0.8)
     for case in _with_other_shapes(program, 1):
         inputs = _on_npu(case)
-        runner = _taped(function, inputs, Options())
+        runner = _taped(function, inputs, options)
         with _other_values(inputs):
             runner(*inputs)
         yield _called(case, runner, inputs)
@@ -123,8 +129,10 @@ def compiled(program: Program) -> Runs:
     """Through `torch.compile`, where a second shape makes the sizes symbolic, at the price of seconds."""
     rng = _rng(program)
     torch._dynamo.reset_code_caches()
-    function = torch.compile(program.function(), backend=MindieSDBackend(), fullgraph=True)
-    with mock.patch.object(CompilationConfig, "aclgraph_only", rng.random() < 0.25):
+    backend = {"backend": MindieSDBackend()} if rng.random() < 0.8 else {}
+    function = torch.compile(program.function(), fullgraph=True, **backend)
+    settings = {name: rng.random() < chance for name, chance in _SETTINGS.items()}
+    with mock.patch.multiple(CompilationConfig, **settings):
         for case in _with_other_shapes(program, 2 * (rng.random() < (0.03 if program.differentiates else 0.15))):
             yield _called(case, function, _on_npu(case))
 
@@ -167,13 +175,13 @@ def _pypto_program(seed: int) -> Program:
 
 
 MODES = {
-    "eager": Mode(eager, _torch_program, 18),
-    "formatted": Mode(formatted, _torch_program, 18),
-    "captured": Mode(captured, _torch_program, 16),
-    "replayed": Mode(replayed, _torch_program, 16),
-    "fused": Mode(fused, _torch_program, 16),
-    "compiled": Mode(compiled, _torch_program, 2),
-    "eager-gradients": Mode(eager, _training_program, 9),
+    "eager": Mode(eager, _torch_program, 19),
+    "formatted": Mode(formatted, _torch_program, 19),
+    "captured": Mode(captured, _torch_program, 18),
+    "replayed": Mode(replayed, _torch_program, 18),
+    "fused": Mode(fused, _torch_program, 10),
+    "compiled": Mode(compiled, _torch_program, 3),
+    "eager-gradients": Mode(eager, _training_program, 7),
     "compiled-gradients": Mode(compiled, _training_program, 1),
-    "pypto": Mode(as_pypto, _pypto_program, 4),
+    "pypto": Mode(as_pypto, _pypto_program, 5),
 }

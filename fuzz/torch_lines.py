@@ -199,7 +199,9 @@ class TorchWriter(Writer):
             lambda: self.fresh(*outer, rows, length, dtype=torch.bool),
             lambda: self.fresh(*outer, self.rng.choice([1, rows]), length) + ".detach()",
         )
-        options = f"scale={self.pick('None', '0.25', '-0.1')}, enable_gqa={shared != heads}"
+        # torch's CPU kernel scales after its causal mask, so a negative scale gives it NaN.
+        scale = self.pick("None", "0.25", "0.1" if mask == "is_causal=True" else "-0.1")
+        options = f"scale={scale}, enable_gqa={shared != heads}"
         return f"F.scaled_dot_product_attention({self.x}, {key}, {value}, {mask}, {options})"
 
     def smooth(self) -> str:
