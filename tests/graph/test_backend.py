@@ -286,3 +286,28 @@ def test_a_setting_that_the_graph_changes_is_changed_by_each_call(tapes):
         finally:
             torch.use_deterministic_algorithms(False)
     assert len(tapes) == 1
+
+
+def test_a_training_step_frees_activations_as_eager_does(tapes):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(512, 512), nn.Tanh()))).npu()
+    x, peaks, gradients = torch.randn(512, 512).npu(), [], []
+    for forward in (model, compiled(model)):
+        before = torch.npu.memory_allocated()
+        torch.npu.reset_peak_memory_stats()
+        forward(x).sum().backward()
+        peaks.append(torch.npu.max_memory_allocated() - before)
+        gradients.append([parameter.grad.cpu() for parameter in model.parameters()])
+        model.zero_grad()
+    assert_close(*gradients, tolerance=1e-3)
+    assert peaks[1] <= peaks[0] + 2 * x.nbytes  # holding them all would add 7 of these
+    assert not any(isinstance(step, Derive) for tape in tapes for step in tape.steps)
+
+
+def test_a_backward_graph_in_stages_takes_new_sizes(tapes):
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(512, 512), nn.Tanh()))).npu()
+    forward, parameters = compiled(model, dynamic=True), list(model.parameters())
+    for rows in (600, 7):
+        x = torch.randn(rows, 512).npu()
+        assert_close(*(torch.autograd.grad(call(x).mean(), parameters) for call in (forward, model)))
+    assert len(tapes) > 4

@@ -1,9 +1,10 @@
 """The `torch.compile` backend. Each new set of shapes, strides, types and scalars gets a tape of its own."""
 
+import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from foothill.card import chips, report
 from foothill.graph import checking, saved
 from foothill.graph.capture import Stuck, make_runner, trace_graph
 from foothill.graph.options import Options
-from foothill.graph.split import changing_part, example, split
+from foothill.graph.split import changing_part, example, split, stage_starts
 from foothill.graph.trace import CPU, find, is_plain
 from foothill.runtime.garbage import collector_paused
 from foothill.runtime.replay import Selector, resolve_device
@@ -53,17 +54,30 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
-    def compile_functional(graph: fx.GraphModule, _: Any) -> Runner:
+    def compile_functional(graph: fx.GraphModule, _: Any, trains: bool = True, in_stages: bool = False) -> Runner:
         for node in graph.graph.nodes:  # the strides that AOTAutograd assumed may not be the real ones
             if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
                 node.target = torch.ops.aten.reshape.default
         graph.recompile()
-        return make_boxed_func(_compile(graph, device, options, autocast=False))
+        starts = stage_starts(graph.graph) if in_stages else ()
+        run = _compile(graph, device, dataclasses.replace(options, trains=trains), autocast=False, starts=starts)
+        return _boxed(run) if starts else make_boxed_func(run)
 
     compiler = aot_autograd(
-        fw_compiler=compile_functional, partition_fn=_partition, keep_inference_input_mutations=True
+        fw_compiler=compile_functional,
+        bw_compiler=functools.partial(compile_functional, in_stages=True),
+        inference_compiler=functools.partial(compile_functional, trains=False),
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
     )
     return compiler(module, inputs)
+
+
+def _boxed(takes_list: Runner) -> Runner:
+    """AOTAutograd gives a function with this mark a list of the arguments, and keeps no other reference to them."""
+    marked: Any = functools.partial(takes_list)
+    marked._boxed_call = True
+    return marked
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
@@ -110,12 +124,18 @@ def _needs_aot_autograd(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
     return False
 
 
-def _compile(module: fx.GraphModule, device: torch.device, options: Options, autocast: bool = True) -> Runner:
+def _compile(
+    module: fx.GraphModule,
+    device: torch.device,
+    options: Options,
+    autocast: bool = True,
+    starts: Collection[fx.Node] = (),
+) -> Runner:
     def compile_segment(segment: fx.GraphModule) -> Runner:
         return Selector(_Capturer(segment, device, options, autocast), TAPES_KEPT)
 
     changing = changing_part(module.graph)
-    return split(module, (), changing, compile_segment) if changing else compile_segment(module)
+    return split(module, (), changing, compile_segment, starts) if changing or starts else compile_segment(module)
 
 
 class _Capturer:

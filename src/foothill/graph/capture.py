@@ -112,7 +112,8 @@ def make_runner(
     for tensor in tensors:
         view = builder.input(tensor.dtype, tensor.shape, tensor.stride())
         is_parameter = isinstance(tensor, torch.nn.Parameter) and not tensor.is_cpu  # only the device counts writes
-        view.slot.is_weight = options.fuse and options.keep_weights and is_parameter
+        is_trained = options.trains and tensor.requires_grad
+        view.slot.is_weight = options.fuse and options.keep_weights and is_parameter and not is_trained
     for call in trace.calls:
         for symbol in call.written:
             if symbol.storage < len(tensors):

@@ -1,11 +1,13 @@
 """Cuts an FX graph into segments, with Python between them.
 
 Python runs what a tape cannot hold, such as `.item()` and `cond`. A large graph of which only a small part has
-changing sizes is also cut, so that a new size captures only that part again.
+changing sizes is also cut, so that a new size captures only that part again. A backward graph is cut into stages,
+since a tape holds all its inputs and outputs while it runs.
 """
 
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -15,6 +17,9 @@ from torch import fx
 from foothill.graph.trace import find
 
 SMALLEST_WORTH_CUTTING = 200  # nodes
+MOST_STAGES = 8
+SMALLEST_STAGE = 1 << 20  # bytes of saved tensors
+_STARTS_STAGE = ("mm", "bmm", "addmm", "convolution_backward")  # nothing that comes before is fused with these
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SET_STATE = (
     torch._C._set_grad_enabled,
@@ -47,19 +52,49 @@ def changing_part(graph: fx.Graph) -> set[fx.Node]:
     return changing if 2 * len(changing) < len(work) else set()
 
 
+def stage_starts(graph: fx.Graph) -> set[fx.Node]:
+    """Where to cut a backward graph, so that each stage is done with about as many bytes of its inputs."""
+    last_uses = {source: node for node in graph.nodes for source in node.all_input_nodes if source.op == "placeholder"}
+    released: Counter[fx.Node] = Counter()
+    for source, node in last_uses.items():
+        for tensor in find(example(source), torch.Tensor):
+            count = tensor.numel()
+            released[node] += tensor.itemsize * ((count.node.hint or 0) if isinstance(count, torch.SymInt) else count)
+    wanted = max(released.total() // MOST_STAGES, SMALLEST_STAGE)
+    starts, pending = set(), 0
+    for node in graph.nodes:
+        if pending >= wanted and getattr(node.target, "_opname", None) in _STARTS_STAGE:
+            starts.add(node)
+            pending = 0
+        pending += released[node]
+    return starts
+
+
 def split(
     module: fx.GraphModule,
     in_python: Collection[fx.Node],
     apart: Collection[fx.Node],
     compile_segment: Callable[[fx.GraphModule], Callable[..., Any]],
+    starts: Collection[fx.Node] = (),
 ) -> Callable[..., Any]:
-    """`module`, with each run of nodes between those `in_python` compiled. Those `apart` make runs of their own."""
+    """`module`, with each run of nodes between those `in_python` compiled. Those `apart` make runs of their own.
+
+    With `starts`, each of them begins a run. The function then takes one list, and empties it, so that each argument
+    is freed after the last run that reads it.
+    """
     outer = fx.Graph()
     values: dict[fx.Node, fx.Node] = {}
     compiled: dict[Hashable, Callable[..., Any]] = {}  # layers repeat, and equal segments share their tapes
     state_changes = 0
-    for kind, run in itertools.groupby(_classify(module.graph, in_python, apart), key=operator.itemgetter(1)):
-        nodes = [node for node, _ in run]
+    kinds = _classify(module.graph, in_python, apart)
+    if starts:
+        given = outer.placeholder("arguments")
+        for node in reversed(module.graph.find_nodes(op="placeholder")):
+            values[node] = outer.call_method("pop", (given,))
+            del kinds[node]
+    stages = dict(zip(kinds, itertools.accumulate(node in starts for node in kinds), strict=True))
+    for (kind, _), run in itertools.groupby(kinds, key=lambda node: (kinds[node], stages[node])):
+        nodes = list(run)
         if kind == "python":
             state_changes += any(node.target in _SET_STATE for node in nodes)
             for node in nodes:
@@ -74,7 +109,7 @@ def split(
     return fx.GraphModule(module, outer).forward
 
 
-def _classify(graph: fx.Graph, in_python: Collection[fx.Node], apart: Collection[fx.Node]) -> list[tuple[fx.Node, str]]:
+def _classify(graph: fx.Graph, in_python: Collection[fx.Node], apart: Collection[fx.Node]) -> dict[fx.Node, str]:
     """Each node with its kind of run. Only tensors and scalars may cross between runs, so lists are opened at once."""
     kinds: dict[fx.Node, str] = {}
 
@@ -90,7 +125,7 @@ def _classify(graph: fx.Graph, in_python: Collection[fx.Node], apart: Collection
             takes_list = any(isinstance(example(source), list | tuple) for source in node.all_input_nodes)
             stays = node in in_python or node.target in _SET_STATE or not node.op.startswith("call") or takes_list
             add(node, "python" if stays else "apart" if node in apart else "tape")
-    return list(kinds.items())
+    return kinds
 
 
 def _extract(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node], Any]:
