@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fuzz.programs import Program, execute, is_rounded, operands_of, target_of
 
@@ -28,7 +29,8 @@ def on_cpu(program: Program, in_float64: bool = False, noise: str | None = None)
         if in_float64 and is_rounded(name):
             operands = {other: values[other] for other in operands_of(line)}
             wide = {other: x.double() if x.is_floating_point() else x for other, x in operands.items()}
-            result = execute(line, wide).to(result.dtype)
+            with sdpa_kernel(SDPBackend.MATH):  # the flash kernel may give zeros for a row whose scores are NaN
+                result = execute(line, wide).to(result.dtype)
             result = disturbed(result, list(operands.values())) if noise else result
         if noise and result.requires_grad:
             result.register_hook(lambda gradient: None if gradient is None else disturbed(gradient, []))
