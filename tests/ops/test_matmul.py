@@ -18,7 +18,7 @@ from foothill.runtime.tape import TapeBuilder
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-KERNELS = {"matmul", "inner_products", "outer_products"}
+KERNELS = {"matmul", "inner_products", "outer_products", "partial_products"}
 
 
 def on_npu(function, *args, **kwargs):
@@ -58,7 +58,7 @@ def test_products_of_any_size(dtype, right_layout):
     torch.manual_seed(0)
     choose = random.Random(0)
     sizes = [(0, 3, 4), (3, 0, 4), (5, 7, 0), (1, 1, 3000), (530, 70, 1100), (3, 700, 300), (9, 700, 300), (90, 2, 900)]
-    sizes += [(70, 33, 1), (7, 9, 1500), (13, 5, 200)]
+    sizes += [(70, 33, 1), (7, 9, 1500), (13, 5, 200), (12, 1, 9001), (5, 11, 8200)]
     for rows, columns, depth in sizes + [(size(choose), size(choose), size(choose)) for _ in range(25)]:
         left = whole_numbers((rows, depth), dtype, choose.choice(["rows", "columns", "overlapping"]))
         right, bias = whole_numbers((depth, columns), dtype, right_layout), whole_numbers((columns,), dtype)
@@ -114,6 +114,12 @@ def test_an_out_that_needs_resizing_or_is_an_input(function, shapes):
         on_npu(into, torch.empty(0), *args)
     if len(args) == 3:
         assert torch.equal(on_npu(lambda *moved: into(moved[0], *moved), *args), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_many_short_rows(dtype):
+    left, right = whole_numbers((2, 2051, 5), dtype), whole_numbers((2, 5, 7), dtype)
+    assert torch.equal(on_npu(torch.bmm, left, right), (left.double() @ right.double()).to(dtype))
 
 
 def test_operands_with_no_dense_axis():

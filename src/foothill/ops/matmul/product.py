@@ -21,6 +21,7 @@ STEP_ELEMENTS = PANEL_BYTES // 4  # of the right operand, and of the sums, in on
 STREAMED_ROWS = 16  # of a right operand that is read once, in place: about what the processor can fetch ahead in
 NEARBY_BYTES = PANEL_BYTES  # a right operand this small stays in cache whatever its strides
 THIN_COLUMNS = 16
+TASK_DEPTH = 4096  # where the result is too small to share among threads
 FEWEST_LINES, TASK_LINE_ELEMENTS = 16, 128 << 10
 
 # In the time of one product of two elements: to bring an element of an operand into a task.
@@ -43,6 +44,7 @@ def matmul(
     *,
     left_type: torch.dtype,
     packs: bool,
+    joins_rows: bool,
     function: Function,
 ) -> None:
     """`right` is [batch, depth, columns], or has one more axis if it is in panels."""
@@ -51,8 +53,13 @@ def matmul(
     for batch, rows, columns in tl.parallel(batches, tl.Blocks(height, task_rows), tl.Blocks(width, task_columns)):
         near = staged(left[batch, rows], left_type)
         factor = right[batch] if right.ndim == 3 else tl.Panels(right[batch], width, tl.panel_format(right.dtype))
-        for part in parts(columns, step_columns):
-            finish(multiply(near, factor, part, step_depth, packs).load(), result, (batch, rows, part), function)
+        if joins_rows:
+            total, flat = tl.local(torch.float32, (rows.length, width), dense=True), ((rows.length * width,), (1,))
+            multiply(near, factor, tl.Span(0, width), step_depth, packs, total)
+            result[0][batch, rows].as_strided(*flat).store(total.as_strided(*flat).load())
+        else:
+            for part in parts(columns, step_columns):
+                finish(multiply(near, factor, part, step_depth, packs).load(), result, (batch, rows, part), function)
 
 
 @tl.kernel
@@ -81,6 +88,21 @@ def outer_products(
 ) -> None:
     for spans in tl.parallel(*(tl.Blocks(size, step) for size, step in zip(result[0].shape, tile, strict=True))):
         finish(tl.fma(left[spans].load(), right[spans].load(), 0.0), result, spans, function)
+
+
+@tl.kernel
+def partial_products(left: tl.Ref, right: tl.Ref, sums: tl.Ref, step_depth: tl.Tile) -> None:
+    """Fill `sums` [batch, part of the depth, row, column]."""
+    for batch, depth in tl.parallel(sums.shape[0], tl.Blocks(left.shape[2], TASK_DEPTH)):
+        near, total = left[batch, :, depth], sums[batch, depth.start // TASK_DEPTH]
+        multiply(near, right[batch, depth], tl.Span(0, total.shape[1]), step_depth, total=total)
+
+
+@tl.kernel
+def add_partial_products(sums: tl.Ref, result: Sequence[Any], *, function: Function) -> None:
+    for batch, row in tl.parallel(*result[0].shape[:2]):
+        columns = slice(sums.shape[3])
+        finish(sums[batch, :, row].load().sum(0), result, (batch, row, columns), function)
 
 
 @tl.kernel
@@ -116,6 +138,11 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
         return
 
     left_type, step_depth = form.left, depth_block(depth, form)
+    if is_float and max(rows, columns) < FEW_ROWS and depth >= 2 * TASK_DEPTH and not keeps_packed:
+        sums = tape.empty(torch.float32, (batches, tl.ceil_div(depth, TASK_DEPTH), rows, columns))
+        partial_products.launch(tape, left, right, sums, step_depth)
+        add_partial_products.launch(tape, sums, result.arguments(), function=result.function)
+        return
     in_place = is_float and right.strides[2] == 1 and not keeps_packed
     if in_place and rows < FEW_ROWS:
         left_type = torch.float32
@@ -126,7 +153,9 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     stages = left.dtype != left_type or left.strides[2] != 1
     blocking = choose_blocking((batches, rows, columns, depth), step_depth, form, stages, packs)
     factor = _kept_panels(tape, right) if keeps_packed else right
-    constants = {"left_type": left_type, "packs": packs, "function": result.function}
+    # Rows that fill no whole vector are stored faster as one run.
+    joins_rows = is_float and columns < THIN_COLUMNS <= rows and result.is_plain and result.out.is_contiguous()
+    constants = {"left_type": left_type, "packs": packs, "joins_rows": joins_rows, "function": result.function}
     matmul.launch(tape, left, factor, result.arguments(), blocking, **constants)
 
 

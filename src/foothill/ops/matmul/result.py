@@ -28,6 +28,11 @@ class Result:
         return self.epilogue.function if self.epilogue else None
 
     @property
+    def is_plain(self) -> bool:
+        """Whether a sum is only rounded."""
+        return self.bias is None and self.epilogue is None and self.alpha == 1
+
+    @property
     def views(self) -> list[View]:
         operands = self.epilogue.operands if self.epilogue else ()
         return [view for view in (self.out, self.bias, *operands) if isinstance(view, View)]
