@@ -23,6 +23,7 @@ from foothill.runtime.tape import Slot, TapeBuilder, View
 
 TASK_ELEMENTS = 2048
 SHORTEST_RUN = 64  # elements in a row that a tile takes from an axis that is dense but not its innermost
+GPU_RUN = 16  # the same on a GPU, which reads its memory 32 bytes at a time
 
 
 class Word(NamedTuple):
@@ -141,13 +142,17 @@ def _choose_blocks(group: Group) -> list[int | None]:
     for nest in group.nests:
         nest.coalesce(group.rank)
     blocks: list[int | None] = [None] * group.rank
-    large_task = TASK_ELEMENTS if current_target() == "triton" else SMALL_TASK  # a GPU needs hundreds of tasks
+    is_for_gpu = current_target() == "triton"  # which needs hundreds of tasks
     for nest in group.nests:
         # Filling the vectors of a row's few statistics is not worth tasks so large that threads go without.
         is_minor = nest.inner_size(group.rank) * SHORTEST_RUN <= inner_size()
+        if is_for_gpu:
+            longest: float = 1 if is_minor else GPU_RUN
+        else:
+            longest = max(1, SMALL_TASK // inner_size()) if is_minor else math.inf
         for access in nest.accesses:
             if access.slot is not POSITIONS and footprint(nest.sizes, access.strides) == nest.inner_size(0):
-                _lengthen_runs(blocks, nest, access, max(1, large_task // inner_size()) if is_minor else math.inf)
+                _lengthen_runs(blocks, nest, access, longest)
     if blocks:
         elements = inner_size() * math.prod(block or 1 for block in blocks[:-1])
         blocks[-1] = max(blocks[-1] or 1, TASK_ELEMENTS // elements)

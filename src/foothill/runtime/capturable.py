@@ -22,7 +22,7 @@ _OPERATORS = frozenset(
     gelu gelu_backward silu silu_backward
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
-    avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices
+    pixel_shuffle pixel_unshuffle avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     """.split()  # noqa: SIM905
 )
