@@ -37,6 +37,17 @@ def test_a_loss_takes_int32_classes(shape):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_one_hot_keeps_the_type_of_its_classes(dtype):
+    classes = torch.tensor([2, 0], dtype=dtype, device="npu")
+    expected = torch.tensor([[0, 0, 1], [1, 0, 0]], dtype=dtype)
+    torch.testing.assert_close(F.one_hot(classes).cpu(), expected)
+    with torch.inference_mode():
+        torch.testing.assert_close(F.one_hot(classes, 3).cpu(), expected)
+    compiled = torch.compile(lambda x: F.one_hot(x, 3), fullgraph=True)
+    torch.testing.assert_close(compiled(classes).cpu(), expected)
+
+
 @pytest.mark.parametrize("function", [torch._softmax, torch._log_softmax])
 def test_softmax_from_half_to_float(function):
     x, dy = torch.randn(3, 8).half(), torch.randn(3, 8)

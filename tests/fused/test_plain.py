@@ -43,3 +43,12 @@ def test_one_hot(check):
 
 def test_fast_gelu_under_its_older_name(check):
     check(torch_npu.fast_gelu, lambda x: x * torch.sigmoid(1.702 * x), learned(3, 8))
+
+
+@pytest.mark.parametrize("p", [0.5, 2.0])
+def test_renorm_backward(check, p):
+    def formula(dy, x, *options):
+        return torch.func.vjp(lambda x: x.renorm(*options), x)[1](dy)
+
+    x = torch.randn(2, 3, 4) * torch.tensor([[1.0], [0.01], [2.0]])  # the middle one is left as it is
+    check(torch_npu.npu_renorm_backward, formula, torch.randn(2, 3, 4), x, p, -2, 1.0)

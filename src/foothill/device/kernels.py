@@ -63,6 +63,13 @@ def _can_nest(tensor: Tensor, mask: Tensor) -> bool:
     return False
 
 
+@serves("one_hot", differentiable=True)
+def _one_hot(classes: Tensor, num_classes: int = -1) -> Tensor:
+    """The card also takes int32, and answers in it."""
+    wide = classes.long() if classes.dtype == torch.int32 else classes
+    return torch.ops.aten.one_hot.default.decompose(wide, num_classes).to(classes.dtype)
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 

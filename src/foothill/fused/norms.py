@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foothill.fused.checks import FLOATS, check_tensor, require
+from foothill.fused.checks import FLOATS, check_dim, check_tensor, require, unbuilt
 from foothill.fused.define import fused_op
 from foothill.fused.schema import Written
 
@@ -141,3 +141,19 @@ def batch_norm_gather_stats_update(
         if running is not None:
             running.copy_(running.float().lerp(seen, momentum))
     return average.to(mean.dtype), torch.rsqrt(variance + eps).to(mean.dtype)
+
+
+@fused_op()
+def npu_renorm_backward(grad: Tensor, self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """The gradient of `torch.renorm`."""
+    check_tensor("self", self, FLOATS, range(2, 9))
+    check_tensor("grad", grad, [self.dtype], shape=self.shape)
+    require(p > 0 and maxnorm >= 0, f"p must be positive and maxnorm not negative, but they are {p} and {maxnorm}")
+    unbuilt(p=p == torch.inf)
+    others = [axis for axis in range(self.ndim) if axis != check_dim("dim", dim, self.ndim)]
+    x, dy = self.float(), grad.float()
+    norm = x.abs().pow(p).sum(others, keepdim=True).pow(1 / p)
+    slope = torch.where(x == 0, 0.0, x.sign() * (x.abs() / norm).pow(p - 1))
+    inverse = 1 / (norm + 1e-7)  # as in torch.renorm
+    shrunk = maxnorm * inverse * (dy - inverse * (dy * x).sum(others, keepdim=True) * slope)
+    return torch.where(norm > maxnorm, shrunk, dy).to(self.dtype)
