@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from foothill.card import chips, faults, rules, tables
 from foothill.card.rules import Rule
+from foothill.runtime.internals import OpOverload, overload_name, packet_name, schema_of, suggest_memory_format
 from foothill.runtime.schemas import leaves
 
 HIGHEST_RANK = 8
@@ -45,7 +45,7 @@ class Call:
 
     @staticmethod
     def of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        names = (argument.name for argument in op._schema.arguments)
+        names = (argument.name for argument in schema_of(op).arguments)
         return Call(*name_of(op), {**dict(zip(names, args, strict=False)), **kwargs})
 
     @functools.cached_property
@@ -101,7 +101,7 @@ _CHECKS: list[Check] = []
 
 
 def name_of(op: OpOverload) -> tuple[str, str]:
-    return op._opname.removesuffix("_"), op._overloadname
+    return packet_name(op).removesuffix("_"), overload_name(op)
 
 
 def signs_for(op: OpOverload) -> list[Signs]:
@@ -239,7 +239,7 @@ def _channels_last(call: Call) -> str | None:
     if wanted not in _CHANNELS_LAST:
         return None
     # torch's own operators ask for the format that a tensor nearly has, which on the card would be the contiguous one.
-    if call.name == "contiguous" and torch._prims_common.suggest_memory_format(call.tensors[0]) == wanted:
+    if call.name == "contiguous" and suggest_memory_format(call.tensors[0]) == wanted:
         return None
     return f"{wanted} is not supported"
 

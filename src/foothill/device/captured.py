@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foothill.card import faults, rules
 from foothill.runtime.glue import native
+from foothill.runtime.internals import identity_of, use_count
 
 _OUR_REFERENCES = 2  # to a storage: its Python object, and the one tensor that `bytes_of` shares between all graphs
 _holders: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -24,9 +25,9 @@ class Outside(NamedTuple):
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    holder = _holders.get(storage._cdata)
+    holder = _holders.get(identity_of(storage))
     if holder is None or holder.numel() != storage.nbytes():
-        holder = _holders[storage._cdata] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        holder = _holders[identity_of(storage)] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return holder
 
 
@@ -42,6 +43,6 @@ def is_graphs(storage: torch.UntypedStorage) -> bool:
 
 def check_alive(memory: list[Outside]) -> None:
     for storage, description, line in memory:
-        if torch._C._storage_Use_Count(storage._cdata) <= _OUR_REFERENCES:
+        if use_count(storage) <= _OUR_REFERENCES:
             what = f"a graph is replayed after {description}, which it captured, was freed"
             faults.report(rules.CAPTURE_FREED, what, earlier_line=line)

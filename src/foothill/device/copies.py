@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.device import views
 from foothill.device.records import geometry_of, record_of
 from foothill.device.views import Geometry
 from foothill.runtime import backing
 from foothill.runtime.glue import native
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.plans import Plan, make_plan
 from foothill.runtime.storage import backing_alias
 from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View

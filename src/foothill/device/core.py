@@ -21,6 +21,7 @@ from foothill.device import (
 from foothill.runtime import backing
 from foothill.runtime.build import BuildError
 from foothill.runtime.glue import native
+from foothill.runtime.internals import outside_device_name, register_device_module
 from foothill.runtime.registration import lasting_library
 
 MAX_DEVICES = 16
@@ -53,7 +54,7 @@ def activate(module: types.ModuleType) -> None:
 
 
 def _register(module: types.ModuleType, ids: list[int]) -> None:
-    other = torch._C._get_privateuse1_backend_name()
+    other = outside_device_name()
     if other != "privateuseone":
         torch.npu = module  # type: ignore[attr-defined]
         raise BuildError(f"torch has one slot for an outside device, and {other!r} has taken it. Do not load both.")
@@ -61,7 +62,7 @@ def _register(module: types.ModuleType, ids: list[int]) -> None:
     with torch.inference_mode(False), torch.enable_grad():
         torch.zeros((), device="cpu", requires_grad=True).backward()
     torch.utils.rename_privateuse1_backend("npu")
-    torch._register_device_module("npu", module)
+    register_device_module("npu", module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
     _present(ids)

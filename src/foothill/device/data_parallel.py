@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from foothill.runtime.internals import available_device_type
+
 
 def _device(index: int | None) -> torch.device:
     """-1 is the host, and None the current device."""
     if index == -1:
         return torch.device("cpu")
-    kind = torch._utils._get_available_device_type()
+    kind = available_device_type()
     return torch.device(kind) if index is None else torch.device(kind, index)
 
 

@@ -6,18 +6,26 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._prims_common.wrappers import _maybe_resize_out
 
 from foothill.card import checks, chips, faults, tables
 from foothill.device import copies, enforcement, host_detour, options, tiled
 from foothill.ops.registry import FUNCTIONAL_FORMS, LOWERINGS, load_lowerings
 from foothill.runtime import backing, interception, plans
 from foothill.runtime.glue import HOOKS, native
+from foothill.runtime.internals import (
+    OpOverload,
+    has_kernel,
+    is_zero_tensor,
+    operators_with_kernel,
+    packet_name,
+    resized_out,
+    schema_of,
+    takes_numbers_as_tensors,
+)
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.plans import CUSTOM_OPERATORS, Plan, Route, Trait
 from foothill.runtime.program import load_program
-from foothill.runtime.schemas import from_glue, has_kernel, leaves, operator_named, written_positions
+from foothill.runtime.schemas import from_glue, leaves, operator_named, written_positions
 
 # Their CPU kernels only rearrange sizes, strides and storages.
 _METADATA_ONLY = {
@@ -57,10 +65,12 @@ def install(served_elsewhere: Collection[str]) -> None:
     HOOKS.update(with_base_formats=tiled.with_base_formats)
     for listeners in (chips.on_change, options.on_change):
         listeners.append(forget_plans)
-    with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
-    names = {name for name in with_kernel("CPU") if name.startswith("aten::")}
+    names = {name for name in operators_with_kernel("CPU") if name.startswith("aten::")}
     # Relabelling once around a composite is quicker than around each piece.
-    for name in (*with_kernel("CompositeExplicitAutograd"), *with_kernel("CompositeExplicitAutogradNonFunctional")):
+    for name in (
+        *operators_with_kernel("CompositeExplicitAutograd"),
+        *operators_with_kernel("CompositeExplicitAutogradNonFunctional"),
+    ):
         packet, _, overload = name.partition(".")
         wanted = packet.startswith("aten::") and packet not in _STAY_COMPOSITE and not overload.endswith("out")
         if wanted and native().computes_values(name):
@@ -84,7 +94,7 @@ def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
     """The plan that an eager call runs, or None if it has none."""
     _register_lowerings()
     tensors = _tensors(args, kwargs)
-    if any(tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() for tensor in tensors):
+    if any(tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor) for tensor in tensors):
         return None
     if op in (copies.CLONE, copies.COPY):
         return copies.plan_copy(op, args, kwargs)
@@ -129,7 +139,7 @@ def _register(op: OpOverload) -> None:
 def _describe(name: str) -> tuple[int, int]:
     _register_lowerings()
     op = operator_named(name)
-    packet = op._schema.name
+    packet = schema_of(op).name
     traits = enforcement.ordering_traits(op)
     if name not in _registered and op not in CUSTOM_OPERATORS and not has_kernel(name, "CPU"):
         raise NotImplementedError(f"Could not run '{name}' on npu: it has a kernel for neither npu nor the CPU")
@@ -172,7 +182,7 @@ def _miss(name: str, device: torch.device, checked: bool, in_pieces: bool, *valu
 
 
 def _choose_route(op: OpOverload, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-    if op._schema.name in _METADATA_ONLY or (op.name() in _composite and op not in LOWERINGS):
+    if schema_of(op).name in _METADATA_ONLY or (op.name() in _composite and op not in LOWERINGS):
         return int(Route.DEFAULT)
     if tiled.any_tiled(args, kwargs):
         return int(Route.PYTHON)
@@ -195,7 +205,7 @@ def _must_resize(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def _through_functional_form(op: OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
     value = FUNCTIONAL_FORMS[op](*args, **kwargs)
-    return _maybe_resize_out(out, value.shape).copy_(value)
+    return resized_out(out, value.shape).copy_(value)
 
 
 def _run(name: str, *values: Any) -> tuple[Any, ...]:
@@ -209,8 +219,8 @@ def _run(name: str, *values: Any) -> tuple[Any, ...]:
         if op not in CUSTOM_OPERATORS:
             return plans.as_returns(op, host_detour.run_on_host(op, args, kwargs))
         return plans.as_returns(op, CUSTOM_OPERATORS[op].stepwise(*args, **kwargs))
-    if not torch._C._should_allow_numbers_as_tensors(op._opname):
-        args = tuple(_number_as_tensor(*pair) for pair in zip(op._schema.arguments, args, strict=False))
+    if not takes_numbers_as_tensors(packet_name(op)):
+        args = tuple(_number_as_tensor(*pair) for pair in zip(schema_of(op).arguments, args, strict=False))
     return plans.as_returns(op, tiled.run_operator(op, args, kwargs))
 
 

@@ -1,12 +1,12 @@
 """Tells the glue which calls the card's rules must see, and how each operator touches memory."""
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.card import checks, report
 from foothill.device import options, races
 from foothill.device.records import record_of
 from foothill.runtime.glue import native
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.plans import Sign, Trait
 from foothill.runtime.schemas import picks_elements
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from foothill.runtime.internals import has_hooks, tree_flatten, tree_leaves, tree_unflatten
 
 # Captures what the function that it is given does, and returns the function that replays it.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -104,7 +105,7 @@ def _fill(buffers: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> No
 def _parameters(function: Callable[..., Any]) -> list[torch.Tensor]:
     if not isinstance(function, torch.nn.Module):
         return []
-    if function._forward_hooks or function._forward_pre_hooks or function._backward_hooks:
+    if has_hooks(function):
         raise RuntimeError("a module must have no hooks when it is graphed; register them afterwards")
     if any(buffer.requires_grad for buffer in function.buffers()):
         raise RuntimeError("the buffers of a graphed module must not require gradients")

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.card import faults, rules
 from foothill.device import captured, options, queues, races, streams
 from foothill.device.queues import Item, RecordingQueue, Wait
 from foothill.device.recorder import Piece
 from foothill.device.streams import Stamp, StreamState
+from foothill.runtime.internals import OpOverload, packet_name, schema_of
 from foothill.runtime.schemas import in_order, leaves
 from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import Tape
@@ -50,7 +50,7 @@ class _Capture(RecordingQueue):
         if isinstance(call, Tape):
             return super().take(call, args, kwargs)
         _refuse_aclop(call, args)
-        if self.auto_tasks is None or self.group is not None or call._opname not in _UPDATABLE:
+        if self.auto_tasks is None or self.group is not None or packet_name(call) not in _UPDATABLE:
             return super().take(call, args, kwargs)
         flag = queues.Flag()
         flag.wait(self.origin)
@@ -60,7 +60,9 @@ class _Capture(RecordingQueue):
             result = super().take(call, args, kwargs)
         finally:
             group = end_task_group(self.origin)
-        arguments = dict(zip((item.name for item in call._schema.arguments), in_order(call, args, kwargs), strict=True))
+        arguments = dict(
+            zip((item.name for item in schema_of(call).arguments), in_order(call, args, kwargs), strict=True)
+        )
         self.auto_tasks.append(_AutoTask(call, arguments, result, group, flag))
         return result
 
@@ -236,7 +238,7 @@ def _refuse_aclop(op: OpOverload, args: Sequence[Any]) -> None:
     if op is torch.ops.aten.copy_.default:
         is_aclop = len(tiled) == 2 and options.allow_internal_format()  # it converts the format
     else:
-        has_aclop = op.namespace == "aten" and op._opname.removesuffix("_") in _WITH_ACLOP
+        has_aclop = op.namespace == "aten" and packet_name(op).removesuffix("_") in _WITH_ACLOP
         is_aclop = has_aclop and (options.jit_compile() or (any(tiled) and options.allow_internal_format()))
     if is_aclop:
         what = f"Cannot run aclop operators during NPU graph capture, and {op.name()} is one here"

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
+from foothill.runtime.internals import OpOverload, tree_map_only
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foothill.device import races, streams
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import DispatchKey, dispatch_keys, never_compiled
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # By operator name. Kernels that are built from differentiable operators also stand in for the gradient formula.
@@ -50,8 +50,8 @@ def _lazy_clone(tensor: Tensor) -> Tensor:
 @serves("_has_compatible_shallow_copy_type", differentiable=True)
 def _takes_data_of(tensor: Tensor, source: Tensor) -> bool:
     """Lets `Module.to` move a parameter in place, so that tied weights and optimizers keep it."""
-    dense = torch._C.DispatchKey.Dense
-    keys, source_keys = torch._C._dispatch_keys(tensor), torch._C._dispatch_keys(source)
+    dense = DispatchKey.Dense
+    keys, source_keys = dispatch_keys(tensor), dispatch_keys(source)
     if keys == source_keys:
         return True
     return keys.has(dense) and source_keys.has(dense) and {tensor.device.type, source.device.type} <= {"cpu", "npu"}

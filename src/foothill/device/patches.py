@@ -10,21 +10,20 @@ from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.dlpack import DLDeviceType
 
 from foothill.device import data_parallel, saving
+from foothill.runtime.internals import InductorBackend, allow_on_lazy_parameters, set_native_functions, tree_leaves
 from foothill.runtime.storage import is_tiled
 
 _stock_dlpack_device = torch.Tensor.__dlpack_device__
 _stock_backend_config = BackendConfig.__init__
-_stock_compile = torch._TorchCompileInductorWrapper.__call__
+_stock_compile = InductorBackend.__call__
 
 
 def install() -> None:
-    # A lazy module's parameters refuse every method that is not on this list.
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
+    allow_on_lazy_parameters(torch.Tensor.npu)  # type: ignore[attr-defined]
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     torch.Tensor.__dlpack_device__ = _dlpack_device  # type: ignore[method-assign, assignment]
-    torch._TorchCompileInductorWrapper.__call__ = _compile_by_device  # type: ignore[method-assign, assignment]
-    for function in data_parallel.FUNCTIONS:
-        setattr(torch._C, function.__name__, function)
+    InductorBackend.__call__ = _compile_by_device  # type: ignore[method-assign, assignment]
+    set_native_functions(data_parallel.FUNCTIONS)
     saving.install()
     BackendConfig.__init__ = _configure_backends  # type: ignore[method-assign, assignment]
 
@@ -58,9 +57,9 @@ def _dlpack_device(tensor: torch.Tensor) -> Any:
 
 def _compile_by_device(inductor: Any, module: torch.fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
     """`torch.compile`'s default backend has no code generator for npu, so ours takes the graphs that use one."""
-    values = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     uses_npu = any(isinstance(value, torch.Tensor) and value.device.type == "npu" for value in values)
-    if not uses_npu or type(inductor) is not torch._TorchCompileInductorWrapper:
+    if not uses_npu or type(inductor) is not InductorBackend:
         return _stock_compile(inductor, module, inputs, **kwargs)
     from foothill.graph.backend import compile_graph
     from foothill.graph.options import Options

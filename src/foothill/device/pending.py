@@ -17,14 +17,21 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
 from foothill.card import faults, lines, rules
 from foothill.device import streams
 from foothill.device.regions import Region
 from foothill.device.streams import Stamp, StreamState
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import (
+    OpOverload,
+    base_of,
+    has_storage,
+    never_compiled,
+    schema_of,
+    tree_map_only,
+    without_subclass_functions,
+    without_torch_function,
+)
 from foothill.runtime.modes import ThreadMode
 from foothill.runtime.schemas import in_order, leaves, touches_values, written_arguments
 
@@ -105,7 +112,7 @@ def start(target: Tensor, source: Tensor, stream: StreamState) -> None:
     _buffers.add(buffer)
     streams.see_host_waits()
     buffer.guard(host)
-    buffer.guard(host._base)
+    buffer.guard(base_of(host))
     _report_overwritten(overwritten)
 
 
@@ -153,8 +160,8 @@ def _report_overwritten(copy: _Copy | None) -> None:
 def _buffer_of(value: Any) -> _Buffer | None:
     if type(value) not in (Tensor, PendingTensor, torch.nn.Parameter):
         return None
-    with torch._C.DisableTorchFunction():
-        has_memory = value.is_cpu and torch._C._has_storage(value)
+    with without_torch_function():
+        has_memory = value.is_cpu and has_storage(value)
         buffer = vars(value.untyped_storage()).get("_pending") if has_memory else None
     return buffer if buffer is not None and buffer.copies else None
 
@@ -168,7 +175,7 @@ def _check(tensor: Any, writes: bool, operation: str) -> None:
     buffer = _buffer_of(tensor)
     if buffer is None:
         return
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         region = Region.of(tensor)
     clashes = [
         copy for copy in list(buffer.copies.values()) if (writes or copy.to_host) and copy.region.overlaps(region)
@@ -189,7 +196,7 @@ class PendingTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # Dynamo cannot trace the rest
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return function(*args, **kwargs)
         guarded: list[Tensor] = [item for item in leaves((args, *kwargs.values())) if type(item) is PendingTensor]
         if function in _READ_WITHOUT_OPERATORS:
@@ -211,7 +218,7 @@ class _HostAccesses(ThreadMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if touches_values(op) and not _is_transfer(op, args, kwargs):
-            written = written_arguments(op, in_order(op, args, kwargs)) if op._schema.is_mutable else []
+            written = written_arguments(op, in_order(op, args, kwargs)) if schema_of(op).is_mutable else []
             for item in leaves((args, *kwargs.values())):
                 _check(item, any(item is target for target in written), op.name())
         return op(*args, **kwargs)

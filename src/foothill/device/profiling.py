@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from foothill.runtime.internals import STATIC_RUNTIME_SCOPE
+
 # The glue records device work under a scope that nothing else uses.
-_DEVICE_WORK = torch._C._profiler.RecordScope.STATIC_RUNTIME_OP.value
+_DEVICE_WORK = STATIC_RUNTIME_SCOPE
 
 
 def device_work(events: Iterable[Any]) -> list[Any]:

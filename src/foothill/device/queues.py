@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.card import checks
 from foothill.device import pending, streams
 from foothill.device.recorder import HostNeedsValues, Recorder
 from foothill.device.streams import StreamState, current_stream
 from foothill.runtime import interception
+from foothill.runtime.internals import OpOverload, schema_of
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.schemas import leaves
 from foothill.runtime.tape import Tape
@@ -172,5 +172,5 @@ def _intercept(call: OpOverload | Tape, args: Sequence[Any], kwargs: dict[str, A
 def _only_allocates(call: OpOverload | Tape) -> bool:
     if isinstance(call, Tape):
         return False
-    packet = call._schema.name.removeprefix("aten::")
+    packet = schema_of(call).name.removeprefix("aten::")
     return packet.startswith(("empty", "new_empty")) or packet in ("resize_", "resize_as_", "record_stream")

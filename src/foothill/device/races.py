@@ -10,7 +10,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from foothill.card import faults, lines, rules
@@ -18,6 +17,7 @@ from foothill.device import pending, streams
 from foothill.device.regions import Region
 from foothill.device.streams import Stamp, StreamState
 from foothill.runtime.glue import HOOKS, native
+from foothill.runtime.internals import without_torch_function
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.tape import Touch
 
@@ -100,7 +100,7 @@ def _capture_number(device: int, stream_id: int) -> int:
 def _after_call(device: int, waits: bool, copied: Sequence[Tensor], *met: tuple[Any, Any, bool]) -> None:
     """`copied` is a copy's target and source. `met` pairs earlier accesses, oldest first, with this call's."""
     stream = streams.current_stream(device)
-    with _lock, torch._C.DisableTorchFunction():
+    with _lock, without_torch_function():
         if copied:
             _join_devices(stream, copied)
             pending.expect_write(copied[0])

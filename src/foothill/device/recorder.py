@@ -12,16 +12,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_map_only
 
 from foothill.card import lines
 from foothill.device import captured
 from foothill.device.dispatch import plan_call
 from foothill.runtime.backing import backing_of, lacks_kernel
 from foothill.runtime.glue import native
+from foothill.runtime.internals import (
+    NEEDS_VALUES,
+    FakeTensorMode,
+    NoFakeKernel,
+    OpOverload,
+    identity_of,
+    schema_of,
+    storage_if_alive,
+    tree_map_only,
+)
 from foothill.runtime.out_variants import writing_in_place
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.program import written_views
@@ -78,7 +85,7 @@ class Recorder:
         self.items: list[Any] = []  # pieces, and whatever the owner puts between them
         self._pieces: list[Piece] = []
         self._buffers: dict[int, _Buffer] = {}
-        self._fakes: fake_tensor.FakeTensorMode | None = None
+        self._fakes: FakeTensorMode | None = None
         self._began = native().now()
         self._outside: list[captured.Outside] = []
         self._pieces_run = 0
@@ -99,9 +106,9 @@ class Recorder:
             for tensor in _tensors(args, kwargs) if touches_every_element(call) else ():
                 is_written = any(tensor is target for target in written)
                 self._note_touch(tensor, Touch.WRITES_ALL if is_written else Touch.READS_ALL)
-        given = {tensor.untyped_storage()._cdata for tensor in _tensors(args, kwargs)}
+        given = {identity_of(tensor.untyped_storage()) for tensor in _tensors(args, kwargs)}
         for tensor in _tensors((result,), {}):
-            if tensor.untyped_storage()._cdata not in given:
+            if identity_of(tensor.untyped_storage()) not in given:
                 self._note_touch(tensor, Touch.WRITES_ALL)
         return result
 
@@ -126,7 +133,7 @@ class Recorder:
     def finish(self) -> list[Any]:
         """The items, with every piece ready to run."""
         for buffer in self._buffers.values():
-            storage = torch.UntypedStorage._new_with_weak_ptr(buffer.storage.cdata)
+            storage = storage_if_alive(buffer.storage.cdata)
             if storage is None and buffer.shared:
                 storage = torch.UntypedStorage(buffer.slot.nbytes, device=self.device)
             if storage is not None:
@@ -156,7 +163,7 @@ class Recorder:
 
     def _note_touch(self, tensor: torch.Tensor, touch: Touch) -> None:
         """A replay knows only whole storages, so what is done to all of a smaller view is done to a part."""
-        if (buffer := self._buffers.get(tensor.untyped_storage()._cdata)) is not None:
+        if (buffer := self._buffers.get(identity_of(tensor.untyped_storage()))) is not None:
             self._pieces[-1].used[buffer.slot] |= touch if _fills_storage(tensor) else Touch.NONE
 
     def _without_unwanted(self, step: Step) -> Step:
@@ -174,8 +181,8 @@ class Recorder:
 
     def _view(self, tensor: torch.Tensor) -> View:
         storage = tensor.untyped_storage()
-        known = storage._cdata in self._buffers
-        buffer = self._buffers[storage._cdata] if known else self._track(storage, Slot(SlotKind.CONSTANT))
+        known = identity_of(storage) in self._buffers
+        buffer = self._buffers[identity_of(storage)] if known else self._track(storage, Slot(SlotKind.CONSTANT))
         if not known:
             self._note_outside(tensor)
         if not known or is_tiled(tensor) or storage.nbytes() != buffer.slot.nbytes:
@@ -192,13 +199,13 @@ class Recorder:
             self._outside.append(captured.Outside(tensor.untyped_storage(), description, lines.current()))
 
     def _track(self, storage: torch.UntypedStorage, slot: Slot) -> _Buffer:
-        self._buffers[storage._cdata] = _Buffer(slot, StorageWeakRef(storage), self._pieces[-1])
-        return self._buffers[storage._cdata]
+        self._buffers[identity_of(storage)] = _Buffer(slot, StorageWeakRef(storage), self._pieces[-1])
+        return self._buffers[identity_of(storage)]
 
     def _note_overwritten(self, tensor: torch.Tensor) -> None:
         """`torch.empty` is never seen here, but a storage that is first written whole can be a temporary too."""
         storage = tensor.untyped_storage()
-        if _fills_storage(tensor) and storage._cdata not in self._buffers and _is_only_owner(tensor):
+        if _fills_storage(tensor) and identity_of(storage) not in self._buffers and _is_only_owner(tensor):
             self._track(storage, Slot(SlotKind.FRESH, storage.nbytes()))
             self._note_outside(tensor)
 
@@ -250,7 +257,7 @@ class Recorder:
             self._unread.add(view.slot)
             return self._materialise(view, {})
 
-        returned = tree_map_only((torch.Tensor, type(None)), real, predicted) if op._schema.returns else ()
+        returned = tree_map_only((torch.Tensor, type(None)), real, predicted) if schema_of(op).returns else ()
         builder.steps.append(AtenCall(op, viewed_args, viewed_kwargs, tuple(results), on_device))
         return returned
 
@@ -278,13 +285,13 @@ class Recorder:
             return op(*stand_ins, **keywords)
 
         # An operator with no shape function is tried on zeros.
-        self._fakes = self._fakes or fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+        self._fakes = self._fakes or FakeTensorMode(allow_fallback_kernels=True)
         try:
             with outside_the_call(), self._fakes:
                 return call(), originals
-        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+        except NEEDS_VALUES:
             raise HostNeedsValues from None
-        except fake_tensor.UnsupportedOperatorException:
+        except NoFakeKernel:
             raise NotImplementedError(f"{op.name()} cannot be captured until it has a fake kernel") from None
 
 
@@ -306,5 +313,5 @@ def _is_only_owner(tensor: torch.Tensor) -> bool:
 
 
 def _overlap(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
-    storages = [tensor.untyped_storage()._cdata for tensor in tensors]
-    return any(storages.count(tensor.untyped_storage()._cdata) > 1 for tensor in written)
+    storages = [identity_of(tensor.untyped_storage()) for tensor in tensors]
+    return any(storages.count(identity_of(tensor.untyped_storage())) > 1 for tensor in written)

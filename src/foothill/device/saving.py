@@ -14,22 +14,27 @@ from foothill.device import captured, tiled
 from foothill.device.formats import Format, base_format, default_format, format_named
 from foothill.device.records import Record, record_of
 from foothill.runtime.glue import native
+from foothill.runtime.internals import (
+    DispatchKey,
+    dispatch_keys,
+    handle_saved_metadata,
+    stock_get_metadata,
+    stock_set_metadata,
+    without_torch_function,
+)
 from foothill.runtime.tape import dense_strides
 
-_stock_get_metadata = torch._utils.get_tensor_metadata
-_stock_set_metadata = torch._utils.set_tensor_metadata
 _stock_deepcopy = torch.UntypedStorage.__deepcopy__
 
 
 def install() -> None:
-    torch._utils.get_tensor_metadata = _get_metadata  # type: ignore[assignment]
-    torch._utils.set_tensor_metadata = _set_metadata  # type: ignore[assignment]
+    handle_saved_metadata(_get_metadata, _set_metadata)
     torch.UntypedStorage.__deepcopy__ = _deepcopy  # type: ignore[method-assign, assignment]
 
 
 def _has_device_memory(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
-        is_real = not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    with without_torch_function():
+        is_real = not dispatch_keys(tensor).has(DispatchKey.Python)
         return is_real and tensor.device.type == "npu" and native().born(tensor) is not None
 
 
@@ -40,7 +45,7 @@ def _chosen_record(tensor: Tensor) -> Record | None:
 
 
 def _get_metadata(tensor: Tensor) -> dict[str, bool]:
-    metadata = _stock_get_metadata(tensor)
+    metadata = stock_get_metadata(tensor)
     record = _chosen_record(tensor)
     if record is None or record.item_bytes != tensor.itemsize:
         return metadata
@@ -51,7 +56,7 @@ def _get_metadata(tensor: Tensor) -> dict[str, bool]:
 
 
 def _set_metadata(tensor: Tensor, metadata: dict[str, bool]) -> None:
-    _stock_set_metadata(tensor, metadata)
+    stock_set_metadata(tensor, metadata)
     fields = {name: value for name, _, value in (key.partition("/") for key in metadata)}
     if "npu_format_" not in fields or not _has_device_memory(tensor):
         return

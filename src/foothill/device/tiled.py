@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from foothill.device import copies, options, views
 from foothill.device.copies import CLONE, COPY
@@ -28,6 +27,7 @@ from foothill.device.tiling_tapes import (
 )
 from foothill.runtime.glue import native
 from foothill.runtime.interception import HiddenFrom, internal
+from foothill.runtime.internals import OpOverload, identity_of, is_zero_tensor, schema_of
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.schemas import in_order, leaves, written_arguments
 from foothill.runtime.storage import is_tiled, mark_written
@@ -134,7 +134,7 @@ def _as_matrices(weight: Any) -> Any:
 def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call of `op` that has an argument in a private format."""
     result = NotImplemented
-    if op._schema.name in _TAKE_TILES:
+    if schema_of(op).name in _TAKE_TILES:
         args = [args[0], _as_matrices(args[1]), *args[2:]]
     if op is CLONE:
         result = _clone(args[0], kwargs["memory_format"])
@@ -168,7 +168,7 @@ def _with_plain_copies(
     def substitute(value: Any) -> Any:
         if not isinstance(value, Tensor) or not is_tiled(value):
             return value
-        storage = value.untyped_storage()._cdata
+        storage = identity_of(value.untyped_storage())
         if storage not in copies_by_storage:
             copies_by_storage[storage] = value, _plain_bytes(value, keep=True)
         return stand_ins.setdefault(id(value), native().with_storage(value, copies_by_storage[storage][1]))
@@ -182,15 +182,15 @@ def _with_plain_copies(
 
     originals = {id(stand_ins[id(tensor)]): tensor for tensor in written}
     for storage, (owner, plain_bytes) in copies_by_storage.items():
-        pairs = [(each, stand_ins[id(each)]) for each in written if each.untyped_storage()._cdata == storage]
+        pairs = [(each, stand_ins[id(each)]) for each in written if identity_of(each.untyped_storage()) == storage]
         if pairs:
             _write_back(owner, plain_bytes, pairs)
-    owners = {copy.untyped_storage()._cdata: tensor for tensor, copy in copies_by_storage.values()}
+    owners = {identity_of(copy.untyped_storage()): tensor for tensor, copy in copies_by_storage.values()}
 
     def restore(value: Any) -> Any:
         if not isinstance(value, Tensor) or id(value) in originals:
             return originals.get(id(value), value)
-        owner = owners.get(value.untyped_storage()._cdata)
+        owner = owners.get(identity_of(value.untyped_storage()))
         return value if owner is None else native().with_storage(value, owner)
 
     return _map(restore, result) if owners else result
@@ -205,7 +205,7 @@ def _write_back(owner: Tensor, plain_bytes: Tensor, written: Sequence[tuple[Tens
     native().swap_memory(owner, plain_bytes)
     with torch.no_grad():
         for tensor, stand_in in written:
-            moved = stand_in.untyped_storage()._cdata != plain_bytes.untyped_storage()._cdata
+            moved = identity_of(stand_in.untyped_storage()) != identity_of(plain_bytes.untyped_storage())
             storage = (stand_in if moved else tensor).untyped_storage()
             tensor.set_(storage, stand_in.storage_offset(), stand_in.shape, stand_in.stride())
 
@@ -249,7 +249,7 @@ def _untile_in_place(tensor: Tensor) -> None:
 
 def _is_ordinary(tensor: Tensor, record: Record) -> bool:
     """Whether the tensor sees the elements that its storage holds, rather than their bytes or their conjugates."""
-    lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    lazy = tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
     return tensor.itemsize == record.item_bytes and tensor.numel() > 0 and not lazy
 
 

@@ -12,13 +12,14 @@ from foothill.fused.dtypes import dtype_of
 from foothill.fused.matmul import scaled_product
 from foothill.fused.quantise import target_dtype
 from foothill.fused.schema import DtypeCode
+from foothill.runtime.internals import resolve_group
 
 _COMM_MODES = (None, "", "ai_cpu", "aiv", "ccu")  # which of the card's engines moves the data
 
 
 def group_named(name: str, size: int | None = None) -> dist.ProcessGroup:
     try:
-        group = torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        group = resolve_group(name)
     except RuntimeError:
         refuse(f"no group has the name {name!r}: take it from the backend's get_hccl_comm_name")
     require(size in (None, group.size()), f"the world size is given as {size}, but the group has {group.size()} ranks")

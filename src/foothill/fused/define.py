@@ -9,8 +9,6 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 
 from foothill.card import faults, rules
 from foothill.fused.checks import OPERATOR
@@ -19,6 +17,14 @@ from foothill.fused.schema import schema_of
 from foothill.graph.trace import Placeholder
 from foothill.ops.registry import COMPOSITIONS
 from foothill.runtime import interception, plans
+from foothill.runtime.internals import (
+    DispatchKey,
+    OpOverload,
+    below_autograd,
+    is_fake,
+    replace_functional_value,
+    without_autocast,
+)
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.tape import TapeBuilder
 
@@ -86,7 +92,7 @@ def fused_op(
         if differentiable:
             library.impl(full_name, functools.partial(_run_under_autograd, operator, autograd), "Autograd")
         if _returns_arguments(function):  # AOTAutograd can functionalise only their pieces
-            overload.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(composition)
+            overload.py_impl(DispatchKey.CompositeImplicitAutograd)(composition)
         if packet_name.endswith("_"):
             library.impl(full_name, functools.partial(_run_functional, namespace, packet_name[:-1]), "Functionalize")
         lowering = None if depends == "values" else functools.partial(_lower, operator)
@@ -120,7 +126,7 @@ def _with_card_conventions(name: str, function: Callable[..., Any]) -> Callable[
     def composition(*args: Any, **kwargs: Any) -> Any:
         token = OPERATOR.set(name)
         try:
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 result = function(*args, **kwargs)
         finally:
             OPERATOR.reset(token)
@@ -165,9 +171,7 @@ def _run_stepwise(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
 def _run_functional(namespace: str, name: str, target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """Under `torch.func.functionalize`, an in-place operator becomes the one without its underscore."""
     result = getattr(getattr(torch.ops, namespace), name)(target, *args, **kwargs)
-    torch._functionalize_replace(target, torch._from_functional_tensor(result))
-    torch._functionalize_commit_update(target)
-    torch._sync(target)
+    replace_functional_value(target, result)
     return target
 
 
@@ -177,7 +181,7 @@ def _cannot_trace(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def _run_under_autograd(operator: Operator, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not needs_gradient(args, kwargs):
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return operator.overload(*args, **kwargs)
     if callable(custom):
         return custom(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from foothill.runtime.internals import any_requires_grad, below_autograd, dispatch_mode_count
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.replay import Replay, Selector
 from foothill.runtime.tape import TapeBuilder
@@ -17,7 +18,7 @@ _TENSOR = object()
 
 
 def needs_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)
+    return torch.is_grad_enabled() and any_requires_grad(*args, **kwargs)
 
 
 class _Call(NamedTuple):
@@ -84,7 +85,7 @@ class _Recompute(torch.autograd.Function):
         ctx.composition, ctx.call = composition, call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return call.make(operator, tensors)
 
     @staticmethod
@@ -93,7 +94,7 @@ class _Recompute(torch.autograd.Function):
         derivative = _Derivative(ctx.composition, ctx.call, wanted, seeded)
         tensors = *ctx.saved_tensors, *_chosen(seeds, seeded)
         is_eager = all(type(t) in (Tensor, torch.nn.Parameter) and t.device.type == "npu" for t in tensors)
-        if is_eager and not torch.is_grad_enabled() and not torch._C._len_torch_dispatch_stack():
+        if is_eager and not torch.is_grad_enabled() and not dispatch_mode_count():
             grads = iter(_planned()(derivative, *tensors))
         else:
             grads = iter(derivative.compute(*tensors, create_graph=torch.is_grad_enabled()))

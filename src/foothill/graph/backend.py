@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import operator
-import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,6 +16,14 @@ from foothill.graph.options import Options
 from foothill.graph.split import changing_part, example, split, stage_starts
 from foothill.graph.trace import CPU, find, is_plain
 from foothill.runtime.garbage import collector_paused
+from foothill.runtime.internals import (
+    aot_autograd,
+    forget_compiled_code,
+    is_view,
+    is_wrapper_subclass,
+    partitioners,
+    preserving_dispatch_keys,
+)
 from foothill.runtime.replay import Selector, resolve_device
 
 TAPES_KEPT = 64  # for each graph
@@ -36,13 +43,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     return checking.reporting(_compile_graph(module, inputs, options), findings, module.graph)
 
 
-def _forget_compiled() -> None:
-    """Each graph was checked against the rules of one chip."""
-    if "torch._dynamo" in sys.modules:
-        torch._dynamo.reset_code_caches()
-
-
-chips.on_change.append(_forget_compiled)
+chips.on_change.append(forget_compiled_code)  # each graph was checked against the rules of one chip
 
 
 def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Runner:
@@ -52,7 +53,6 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
         return _compile(module, device, options)
 
     from functorch.compile import make_boxed_func
-    from torch._dynamo.backends.common import aot_autograd
 
     def compile_functional(graph: fx.GraphModule, _: Any, trains: bool = True, in_stages: bool = False) -> Runner:
         for node in graph.graph.nodes:  # the strides that AOTAutograd assumed may not be the real ones
@@ -82,14 +82,14 @@ def _boxed(takes_list: Runner) -> Runner:
 
 def _partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
     """torch can rewind only its own devices' generators, so a checkpoint saves what random operators return."""
-    from torch._functorch.partitioners import default_partition, must_recompute
     from torch.utils.checkpoint import CheckpointPolicy
 
     for node in joint.graph.nodes:
-        if must_recompute(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and partitioners().must_recompute(node):
             for result in (node, *(user for user in node.users if user.target is operator.getitem)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return default_partition(joint, inputs, **settings)
+    return partitioners().default_partition(joint, inputs, **settings)
 
 
 def device_of(graph: fx.Graph) -> torch.device:
@@ -109,7 +109,7 @@ def _read_scalars_first(module: fx.GraphModule) -> None:
 
 def _needs_aot_autograd(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
     """It takes seconds on a large model, so only gradients, tensor subclasses and function transforms go through it."""
-    if any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, inputs)):
+    if any(map(is_wrapper_subclass, inputs)):
         return True
     for node in graph.nodes:
         if "_functorch" in (getattr(node.target, "__module__", None) or ""):
@@ -117,7 +117,7 @@ def _needs_aot_autograd(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
         if node.op == "output":
             made = [source for source in node.all_input_nodes if source.op != "placeholder"]
             tensors = find([example(source) for source in made], torch.Tensor)
-            if any(tensor.requires_grad and (torch.is_grad_enabled() or not tensor._is_view()) for tensor in tensors):
+            if any(tensor.requires_grad and (torch.is_grad_enabled() or not is_view(tensor)) for tensor in tensors):
                 return True
         elif node.op != "placeholder" and any(t.grad_fn is not None for t in find(example(node), torch.Tensor)):
             return True
@@ -166,7 +166,7 @@ class _Capturer:
     def _trace(self, args: Sequence[Any]) -> Any:
         trace = functools.partial(trace_graph, self._module, args, self._device, self._options)
         is_first, self._is_first = self._is_first, False
-        with torch._C._PreserveDispatchKeyGuard():
+        with preserving_dispatch_keys():
             if not self._autocast:
                 for device_type in {"cpu", self._device.type}:
                     torch.set_autocast_enabled(device_type, False)

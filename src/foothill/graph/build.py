@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph import strides
 from foothill.graph.decompose import DECOMPOSITIONS
@@ -16,6 +15,7 @@ from foothill.graph.results import Layout
 from foothill.graph.trace import Call, Symbol, Trace, find, replace
 from foothill.kernel.pointwise import DTYPES
 from foothill.ops.registry import LOWERINGS
+from foothill.runtime.internals import OpOverload, schema_of
 from foothill.runtime.tape import View, may_overlap
 
 _CASTS = (torch.ops.aten.copy, torch.ops.aten.fill, torch.ops.aten.masked_fill)  # they promote no type
@@ -89,7 +89,7 @@ class _Builder:
 
     def add(self, call: Call) -> None:
         args, kwargs = replace((call.args, call.kwargs), Symbol, self.view)
-        fuses = self._options.fuse and call.op._schema.name not in self._options.unfused
+        fuses = self._options.fuse and schema_of(call.op).name not in self._options.unfused
         if not (fuses and self._fuse(call, args, kwargs)):
             self._leave(call, args, kwargs)
 

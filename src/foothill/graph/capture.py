@@ -18,6 +18,7 @@ from foothill.graph.results import Layout
 from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import Symbol, Trace, find, layout_of, record, replace
 from foothill.kernel.target import for_device
+from foothill.runtime.internals import schema_of, set_deterministic_algorithms, set_grad_enabled
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import touches_every_element
 from foothill.runtime.tape import TapeBuilder, Touch, View, may_overlap
@@ -47,7 +48,7 @@ def trace_graph(module: fx.GraphModule, args: Sequence[Any], device: torch.devic
 
     inlined = inlined_compositions() if options.fuse else {}
     if options.unfused:
-        inlined = {op: function for op, function in inlined.items() if op._schema.name not in options.unfused}
+        inlined = {op: function for op, function in inlined.items() if schema_of(op).name not in options.unfused}
     trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked)
     trace.checked = checked
     trace.leaves_grad_mode = grad_modes[1] if grad_modes[1] != grad_modes[0] else None
@@ -82,7 +83,7 @@ def _interpret(module: fx.GraphModule, args: Sequence[Any], checked: Checked) ->
 
 
 def _evaluate(module: fx.GraphModule, node: fx.Node, args: Sequence[Any], kwargs: Any) -> Any:
-    if node.target is torch._C._set_deterministic_algorithms:
+    if node.target is set_deterministic_algorithms:
         raise Untraceable("a replay would not change the setting")
     if callable(node.target):
         return node.target(*args, **kwargs)
@@ -145,7 +146,7 @@ class _Rebuilding:
     def __call__(self, *inputs: torch.Tensor) -> Any:
         outputs = iter(self._replay(*inputs))
         if self._grad_mode is not None:
-            torch._C._set_grad_enabled(self._grad_mode)
+            set_grad_enabled(self._grad_mode)
 
         def rebuild(symbol: Symbol) -> torch.Tensor:
             output = next(outputs)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from foothill.card import checks, faults, lines, report, rules, tables
 from foothill.card.checks import Call, Finding
+from foothill.runtime.internals import OpOverload
 
 Runner = Callable[..., Any]
 _WHOLE = {name.partition(".")[0] for name in tables.SEEN_WHOLE}

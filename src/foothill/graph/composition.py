@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph.decompose import borrowed
 from foothill.graph.lower import lower_trace
@@ -13,6 +12,7 @@ from foothill.graph.results import Layout
 from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import find, record, replace
 from foothill.ops.registry import COMPOSITIONS, load_lowerings
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.replay import resolve_device
 from foothill.runtime.tape import TapeBuilder, View
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph.build import materialised, needed, node_of
 from foothill.graph.composition import lower_composition
@@ -19,6 +18,7 @@ from foothill.graph.results import FLOATS, Layout, usual_results
 from foothill.graph.trace import find, replace
 from foothill.kernel.pointwise import HALF_TYPES
 from foothill.ops.registry import LOWERINGS, lowers
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph import strides as stride_math
 from foothill.graph.strides import Ints, dense, order_of, reordered
 from foothill.kernel.pointwise import compute_type
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.tape import View
 
 _positions = itertools.count()

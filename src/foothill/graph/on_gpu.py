@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
 
 from foothill.graph.composition import lower_composition
 from foothill.graph.results import FLOATS
@@ -21,6 +20,7 @@ from foothill.kernel.target import current_target
 from foothill.ops.matmul import operators
 from foothill.ops.matmul.product import FEW_ROWS
 from foothill.ops.registry import LOWERINGS
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph.strides import channels_last, dense, is_dense, same
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.tape import broadcasts_to
 
 aten = torch.ops.aten

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload, OpOverloadPacket
 
 import foothill
 from foothill.card import checks, chips, faults, rules
@@ -16,6 +15,7 @@ from foothill.graph.options import Options
 from foothill.graph.trace import Trace, layout_of
 from foothill.kernel import cache
 from foothill.runtime.backing import is_gpu
+from foothill.runtime.internals import OpOverload, OpOverloadPacket, allowed_attention_backends, outside_device_name
 from foothill.runtime.schemas import operator_named
 
 SMALLEST_SAVED = 50  # nodes; a smaller graph is traced as quickly as it is read
@@ -52,7 +52,7 @@ def _is_known_by_name(node: fx.Node) -> bool:
 def _key(module: fx.GraphModule, args: Sequence[Any], options: Options) -> str:
     described = [(a.device, layout_of(a), a.requires_grad) if isinstance(a, torch.Tensor) else a for a in args]
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _device_types()]
-    attention = torch.nn.attention._cur_sdpa_kernel_backends()
+    attention = allowed_attention_backends()
     state = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, attention)
     card = (faults.is_on(rules.DOUBLE_CAST), checks.device.jit_compile())
     switches = (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled, card)
@@ -62,7 +62,7 @@ def _key(module: fx.GraphModule, args: Sequence[Any], options: Options) -> str:
 
 
 def _device_types() -> tuple[str, ...]:
-    return ("cpu", "npu") if torch._C._get_privateuse1_backend_name() == "npu" else ("cpu",)
+    return ("cpu", "npu") if outside_device_name() == "npu" else ("cpu",)
 
 
 def _tensor(dtype: torch.dtype, shape: Any, strides: Any, device: torch.device, values: Any) -> torch.Tensor:

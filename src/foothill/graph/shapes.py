@@ -5,9 +5,9 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph.results import Layout, usual_results
+from foothill.runtime.internals import FakeTensorMode, OpOverload
 from foothill.runtime.tape import span
 
 aten = torch.ops.aten
@@ -94,7 +94,7 @@ def infer(
         )
         return Returned(layout, source, source is not None and tensors[source] is item)
 
-    with _fake_mode() if depends else contextlib.nullcontext():
+    with FakeTensorMode() if depends else contextlib.nullcontext():
         try:
             result = op(*thaw(args), **{name: thaw(value) for name, value in kwargs})
         except Exception as error:  # the real call will raise the real error, if there is one
@@ -119,9 +119,3 @@ def _unwrapped(item: Any) -> Any:
 
 def _share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage() is second.untyped_storage()
-
-
-def _fake_mode() -> Any:
-    from torch._subclasses import FakeTensorMode
-
-    return FakeTensorMode()

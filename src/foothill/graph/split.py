@@ -15,6 +15,14 @@ import torch
 from torch import fx
 
 from foothill.graph.trace import find
+from foothill.runtime.internals import (
+    enter_autocast,
+    enter_inference_mode,
+    exit_autocast,
+    exit_inference_mode,
+    set_deterministic_algorithms,
+    set_grad_enabled,
+)
 
 SMALLEST_WORTH_CUTTING = 200  # nodes
 MOST_STAGES = 8
@@ -22,12 +30,12 @@ SMALLEST_STAGE = 1 << 20  # bytes of saved tensors
 _STARTS_STAGE = ("mm", "bmm", "addmm", "convolution_backward")  # nothing that comes before is fused with these
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SET_STATE = (
-    torch._C._set_grad_enabled,
-    torch._C._set_deterministic_algorithms,
-    torch.amp.autocast_mode._enter_autocast,
-    torch.amp.autocast_mode._exit_autocast,
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
+    set_grad_enabled,
+    set_deterministic_algorithms,
+    enter_autocast,
+    exit_autocast,
+    enter_inference_mode,
+    exit_inference_mode,
 )
 
 

@@ -11,17 +11,25 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import DispatchKey
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
 from foothill.graph.checking import Checked
 from foothill.graph.results import Layout
 from foothill.graph.shapes import Number, Returned, Untraceable, infer
 from foothill.runtime.backing import on_gpu
+from foothill.runtime.internals import (
+    OpOverload,
+    call_composite,
+    has_kernel,
+    has_storage,
+    make_wrapper_subclass,
+    no_torch_function,
+    schema_of,
+    without_dispatch_modes,
+    without_torch_dispatch,
+)
 from foothill.runtime.modes import ThreadMode
 from foothill.runtime.replay import resolve_device
-from foothill.runtime.schemas import from_glue, has_kernel, in_order, written_arguments, written_positions
+from foothill.runtime.schemas import from_glue, in_order, written_arguments, written_positions
 from foothill.runtime.tape import span
 
 aten = torch.ops.aten
@@ -62,14 +70,12 @@ class Trace:
 class Placeholder(torch.Tensor):
     symbol: Symbol
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def of(symbol: Symbol) -> Placeholder:
         dtype, shape, strides, offset = symbol.layout
-        tensor = torch.Tensor._make_wrapper_subclass(
-            Placeholder, shape, strides, offset, dtype=dtype, device=symbol.device
-        )
+        tensor = make_wrapper_subclass(Placeholder, shape, strides, offset, dtype=dtype, device=symbol.device)
         tensor.symbol = symbol
         return tensor
 
@@ -112,7 +118,7 @@ def record(
 ) -> Trace:
     """Trace `function(*tensors)` for a tape on `device`. An operator in `inlined` is replaced by its function."""
     tracer = _Tracer(device, inlined, checked)
-    with _disable_current_modes():
+    with without_dispatch_modes():
         tracer.trace.inputs = [tracer.allocate(*described) for described in inputs]
         tensors = [Placeholder.of(symbol) for symbol in tracer.trace.inputs]
         with tracer:
@@ -137,10 +143,10 @@ def _schema(op: OpOverload) -> _Schema:
     has = functools.partial(has_kernel, op.name())
     changes_shape = torch.Tag.inplace_view in op.tags
     return _Schema(
-        *from_glue(op, [argument.default_value for argument in op._schema.arguments]),
+        *from_glue(op, [argument.default_value for argument in schema_of(op).arguments]),
         writes=bool(written_positions(op)) and not changes_shape,
         changes_shape=changes_shape,
-        has_results=bool(op._schema.returns),
+        has_results=bool(schema_of(op).returns),
         is_composite=has("CompositeImplicitAutograd") and not has("CPU") and not has("PrivateUse1"),
         is_refused=op.overloadpacket in _CHANGE_STORAGE or op.namespace in _TRACK_THEIR_TENSORS,
         sees_device=torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims"),
@@ -181,7 +187,7 @@ class _Tracer(ThreadMode):
             raise Untraceable(f"{op} needs the tensor's own storage")
         if schema.is_composite and op not in self._inlined:  # seen whole when autograd's keys are off
             with self:
-                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return call_composite(op, *args, **kwargs)
         if self._checked:
             kwargs = self._checked.see(op, args, kwargs)
         if op in self._inlined and (result := self._inline(op, args, kwargs)) is not NotImplemented:
@@ -216,7 +222,7 @@ class _Tracer(ThreadMode):
         if not isinstance(tensor, Placeholder) or any(tensor.symbol is symbol for symbol in self.trace.inputs):
             raise Untraceable("the shape of an input changes in place")
         tensor.symbol = Symbol(tensor.symbol.storage, tensor.device, layout)
-        with torch._C._DisableTorchDispatch():
+        with without_torch_dispatch():
             tensor.data = Placeholder.of(tensor.symbol)
         return tensor
 
@@ -293,6 +299,6 @@ def is_plain(tensor: torch.Tensor) -> bool:
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.device.type in ("cpu", "npu")
         and tensor.layout == torch.strided
-        and torch._C._has_storage(tensor)
+        and has_storage(tensor)
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized)
     )

@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.graph.composition import lower_composition
 from foothill.graph.trace import replace
 from foothill.kernel.pointwise import HALF_TYPES
 from foothill.ops.registry import LOWERINGS, Lowering, lowers
+from foothill.runtime.internals import OpOverload, schema_of
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ def _in_float32(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     result = op(*wide, **{name: value for name, value in kwargs.items() if name != "dtype"})
     if op is aten._native_multi_head_attention.default and not args[10]:  # with no need_weights, there are none
         result = result[0], None
-    if op._schema.is_mutable:
+    if schema_of(op).is_mutable:
         return args[0].copy_(result)
     return replace(result, torch.Tensor, lambda tensor: tensor.to(args[0].dtype))
 

@@ -6,10 +6,9 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from torch._ops import OpOverload
-
 from foothill.kernel.target import current_target
 from foothill.runtime.backing import is_gpu
+from foothill.runtime.internals import OpOverload, packet_name
 from foothill.runtime.tape import View
 
 # A lowering takes a TapeBuilder and then the operator's arguments, with a View for each tensor. It adds steps and
@@ -76,5 +75,9 @@ def load_lowerings() -> dict[OpOverload, Lowering]:
 
 def _is_left_to_torch(operator: OpOverload, lowering: Lowering) -> bool:
     if is_gpu():  # cuBLAS refuses many shapes of an int8 product
-        return operator.namespace == "aten" and operator._opname != "_int_mm" and lowering.__module__.startswith(_OURS)
+        return (
+            operator.namespace == "aten"
+            and packet_name(operator) != "_int_mm"
+            and lowering.__module__.startswith(_OURS)
+        )
     return current_target() == "triton" and lowering.__module__.startswith(_LEFT_TO_LIBRARIES)

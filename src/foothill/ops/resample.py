@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import make_channels_last_strides_for
 
 from foothill.kernel import language as tl
 from foothill.kernel.pointwise import HALF_TYPES
 from foothill.ops.registry import lowers
 from foothill.ops.resample_taps import taps
 from foothill.ops.tiling import fill_tile, is_channels_last, memory_order
+from foothill.runtime.internals import OpOverload, channels_last_strides, schema_of
 from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ def resample(
         return NotImplemented  # torch's own answer then depends on which of its kernels runs
     found = [None, None, *(taps(mode, m, n, align_corners, scale) for m, n, scale in axes)]
     shape = (*x.shape[:2], *sizes)
-    out = tape.empty(x.dtype, shape, make_channels_last_strides_for(shape) if is_channels_last(x) else None)
+    out = tape.empty(x.dtype, shape, channels_last_strides(shape) if is_channels_last(x) else None)
     order = memory_order(out)
     tables = [
         axis and [None if part is None else tape.constant(torch.from_numpy(part)) for part in axis] for axis in found
@@ -94,8 +94,8 @@ def resample(
     return out
 
 
-def _lower(mode: str, operator: torch._ops.OpOverload) -> None:
-    names = [argument.name for argument in operator._schema.arguments]
+def _lower(mode: str, operator: OpOverload) -> None:
+    names = [argument.name for argument in schema_of(operator).arguments]
 
     @lowers(operator)
     def lowering(tape: TapeBuilder, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from foothill.runtime.glue import native
+from foothill.runtime.internals import has_kernel
 
 _KERNEL_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
 
@@ -45,5 +46,5 @@ def use_gpus(ids: Sequence[int]) -> None:
 
 def lacks_kernel(name: str) -> bool:
     """Whether only the CPU has the operator that is so named, while the backing is a GPU."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    has = functools.partial(has_kernel, name)
     return is_gpu() and has("CPU") and not any(map(has, ("CUDA", *_KERNEL_KEYS)))

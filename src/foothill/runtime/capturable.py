@@ -3,6 +3,7 @@
 import torch
 
 from foothill.runtime.backing import lacks_kernel
+from foothill.runtime.internals import packet_name, schema_of
 from foothill.runtime.schemas import draws, in_order, leaves
 from foothill.runtime.tape import AtenCall, View
 
@@ -31,14 +32,14 @@ _TAKE_NUMBERS_AS_TENSORS = ("add", "sub", "mul", "div")
 
 
 def is_capturable(step: AtenCall) -> bool:
-    op, name = step.op, step.op._opname.removesuffix("_")
+    op, name = step.op, packet_name(step.op).removesuffix("_")
     values = in_order(op, step.args, step.kwargs)
     if step.on_device or op.namespace not in ("aten", "foothill") or lacks_kernel(op.name()):
         return False
     # A graph would repeat the numbers that it drew when it was captured.
     if draws(op, values) or op.name() in _READ_A_VALUE or torch.Tag.data_dependent_output in op.tags:
         return False
-    for argument, value in zip(op._schema.arguments, values, strict=True):
+    for argument, value in zip(schema_of(op).arguments, values, strict=True):
         is_number = isinstance(argument.type, torch.TensorType) and not isinstance(value, View | None)
         if is_number and name not in _TAKE_NUMBERS_AS_TENSORS:
             return False

@@ -3,15 +3,14 @@
 import ctypes
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from foothill.runtime.build import BuildError, library_path
+from foothill.runtime.internals import identity_of, never_compiled
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.registration import lasting_library
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The Python functions that the glue calls, by name.
 HOOKS: dict[str, Callable[..., Any]] = {}
@@ -37,14 +36,6 @@ def native() -> Any:
     return _functions
 
 
-def never_compiled(function: _Function) -> _Function:
-    """Keeps Dynamo out of a function that native code calls, and out of its callees, without importing Dynamo."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
 @never_compiled
 def _call_hook(name: str, arguments: list[Any]) -> Any:
     return HOOKS[name](*arguments)
@@ -63,7 +54,7 @@ def _load() -> types.SimpleNamespace:
     library.foothill_define.restype = None
     library.foothill_define(ctypes.py_object(vars(functions)), ctypes.c_size_t(object.__basicsize__))
     probe = torch.Tensor()
-    if functions.tensor_address(probe) != probe._cdata:
+    if functions.tensor_address(probe) != identity_of(probe):
         raise BuildError(f"this build of torch {torch.__version__} lays tensors out unlike its releases: install one")
     _library.define("_hook(str name, Any[] arguments) -> Any")
     _library.impl("_hook", _call_hook, "CPU")

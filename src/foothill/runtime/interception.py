@@ -5,9 +5,8 @@ import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch._ops import OpOverload
-
 from foothill.runtime.glue import native
+from foothill.runtime.internals import OpOverload
 from foothill.runtime.tape import Tape
 
 # Called with an operator or a tape, and the call's `args` and `kwargs`, on whichever thread makes the call. It returns

@@ -18,7 +18,8 @@ import torch
 from foothill.runtime import cuda_graphs, interception
 from foothill.runtime.backing import backing_of
 from foothill.runtime.capturable import is_capturable
-from foothill.runtime.glue import native, never_compiled
+from foothill.runtime.glue import native
+from foothill.runtime.internals import never_compiled
 from foothill.runtime.program import load_program, stays_on_host, written_views
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.schemas import leaves

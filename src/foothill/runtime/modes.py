@@ -2,19 +2,18 @@
 
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from foothill.runtime.internals import TorchDispatchMode, pop_dispatch_mode, push_dispatch_mode
 
 
 class ThreadMode(TorchDispatchMode):
     """torch's class also sets flags that all threads share, and Dynamo compiles nothing while they are set."""
 
     def __enter__(self) -> Any:
-        torch._C._push_on_torch_dispatch_stack(self)
+        push_dispatch_mode(self)
         return self
 
     def __exit__(self, *_: Any) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+        pop_dispatch_mode(None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

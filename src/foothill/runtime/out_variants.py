@@ -3,8 +3,8 @@
 import functools
 
 import torch
-from torch._ops import OpOverload
 
+from foothill.runtime.internals import OpOverload, packet_name, schema_of
 from foothill.runtime.tape import AtenCall, SlotKind, Step
 
 # With the pointwise operators, these keep the strides of an `out` of the right shape. Others may lay it out anew.
@@ -21,23 +21,28 @@ def writing_in_place(step: Step) -> Step:
         return step
     if not all(view and view.slot.kind is SlotKind.CONSTANT and 0 not in view.strides for view in step.results):
         return step
-    names = [argument.name for argument in variant._schema.arguments if argument.is_out]
+    names = [argument.name for argument in schema_of(variant).arguments if argument.is_out]
     places = dict(zip(names, step.results, strict=True))
     return AtenCall(variant, step.args, {**step.kwargs, **places}, (None,) * len(places))
 
 
 @functools.cache
 def _out_variant(op: OpOverload) -> OpOverload | None:
-    is_known = torch.Tag.pointwise in op.tags or op._opname in _KEEP_STRIDES
-    if op.namespace != "aten" or not is_known or op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+    is_known = torch.Tag.pointwise in op.tags or packet_name(op) in _KEEP_STRIDES
+    if (
+        op.namespace != "aten"
+        or not is_known
+        or schema_of(op).is_mutable
+        or torch.Tag.nondeterministic_seeded in op.tags
+    ):
         return None
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
-        outs = sum(argument.is_out for argument in variant._schema.arguments)
-        if outs == len(op._schema.returns) and _inputs(variant) == _inputs(op):
+        outs = sum(argument.is_out for argument in schema_of(variant).arguments)
+        if outs == len(schema_of(op).returns) and _inputs(variant) == _inputs(op):
             return None if torch.Tag.generated in variant.tags else variant  # a generated one copies
     return None
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str, bool]]:
-    return [(item.name, str(item.type), item.kwarg_only) for item in op._schema.arguments if not item.is_out]
+    return [(item.name, str(item.type), item.kwarg_only) for item in schema_of(op).arguments if not item.is_out]

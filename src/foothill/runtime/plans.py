@@ -7,10 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
 from foothill.runtime.glue import native
+from foothill.runtime.internals import (
+    DispatchKey,
+    DispatchKeySet,
+    OpOverload,
+    forcing_dispatch_keys,
+    outside_device_name,
+    schema_of,
+    without_autocast,
+    without_dispatch_modes,
+    without_torch_function,
+)
 from foothill.runtime.schemas import leaves
 from foothill.runtime.tape import Tape, TapeBuilder, View
 
@@ -84,7 +93,7 @@ def serve(
     For a `differentiable` operator, a call that needs a gradient goes to its own Autograd kernel, and no other does.
     """
     CUSTOM_OPERATORS[op] = CustomOperator(lowering, stepwise, differentiable)
-    if torch._C._get_privateuse1_backend_name() == "npu" and torch.accelerator.is_available():
+    if outside_device_name() == "npu" and torch.accelerator.is_available():
         register_custom(op)
 
 
@@ -112,7 +121,7 @@ def make_plan(op: OpOverload, lowering: Callable[..., Any], args: Sequence[Any],
 
 
 def as_returns(op: OpOverload, result: Any) -> tuple[Any, ...]:
-    count = len(op._schema.returns)
+    count = len(schema_of(op).returns)
     returns = () if count == 0 else (result,) if count == 1 else tuple(result)
     if len(returns) != count:
         raise RuntimeError(f"{op.name()} returns {count} values, not {len(returns)}")
@@ -122,14 +131,14 @@ def as_returns(op: OpOverload, result: Any) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def outside_the_call() -> Iterator[None]:
     """Planning may trace torch code, which must not meet the modes, autocast or dispatch state of the user's call."""
-    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+    key, keys = DispatchKey, DispatchKeySet
     included = keys(key.BackendSelect).add(key.ADInplaceOrView)
     with (
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
+        without_dispatch_modes(),
+        without_torch_function(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._ForceDispatchKeyGuard(included, keys(key.Undefined)),
-        torch._C._DisableAutocast(),
+        forcing_dispatch_keys(included, keys(key.Undefined)),
+        without_autocast(),
     ):
         yield

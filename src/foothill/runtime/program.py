@@ -7,14 +7,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.runtime import interception
 from foothill.runtime.arena import Lifetime, plan_arena
 from foothill.runtime.backing import backing_of, lacks_kernel, on_gpu
 from foothill.runtime.glue import native
+from foothill.runtime.internals import DispatchKey, OpOverload, dispatch_keys, has_kernel, has_storage, schema_of
 from foothill.runtime.plans import outside_the_call
-from foothill.runtime.schemas import draws, has_kernel, in_order, leaves, written_arguments
+from foothill.runtime.schemas import draws, in_order, leaves, written_arguments
 from foothill.runtime.tape import (
     AtenCall,
     Derive,
@@ -78,7 +78,7 @@ def _span(view: View) -> tuple[int, int] | None:
 def _is_plain(tensor: torch.Tensor | None) -> bool:
     if tensor is None or tensor.device.type not in ("cpu", "npu") or tensor.is_conj() or tensor.is_neg():
         return False
-    return torch._C._has_storage(tensor) and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return has_storage(tensor) and not dispatch_keys(tensor).has(DispatchKey.Python)
 
 
 def _label(op: OpOverload, values: Sequence[Any], device: torch.device) -> torch.device:
@@ -246,7 +246,7 @@ class _Encoder:
 
         values = [
             label if argument.name == "device" else prepare(value)
-            for argument, value in zip(step.op._schema.arguments, given, strict=True)
+            for argument, value in zip(schema_of(step.op).arguments, given, strict=True)
         ]
         arguments = self._values(values, (label for _ in leaves(values)))
         self.filled.update(view.slot for view in step.results if view and view.slot.kind is SlotKind.RESULT)

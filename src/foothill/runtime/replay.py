@@ -10,7 +10,8 @@ import torch
 
 from foothill.runtime import interception
 from foothill.runtime.backing import on_gpu
-from foothill.runtime.glue import HOOKS, native, never_compiled
+from foothill.runtime.glue import HOOKS, native
+from foothill.runtime.internals import never_compiled
 from foothill.runtime.issuer import Issuer, is_worth_issuing
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.program import load_program, written_views

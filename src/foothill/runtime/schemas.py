@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from foothill.runtime.glue import native
+from foothill.runtime.internals import MKLDNN_LAYOUT, OpOverload, packet_name, schema_of
 
 # These update their running statistics, although their schemas do not say so.
 _UNDECLARED_WRITERS = {"aten::native_batch_norm", "aten::batch_norm_update_stats"}
 _PICK_ELEMENTS = ("index", "scatter", "gather", "embedding", "take", "put", "masked")
-_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn)  # type: ignore[attr-defined]
+_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, MKLDNN_LAYOUT)
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 
 
@@ -23,20 +23,16 @@ def operator_named(name: str) -> OpOverload:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
-def has_kernel(name: str, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-
-
 def in_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Every argument of the call, in the schema's order, with defaults filled in."""
     values = list(args)
     unused = dict(kwargs)
-    for argument in op._schema.arguments[len(args) :]:
+    for argument in schema_of(op).arguments[len(args) :]:
         if argument.name not in unused and not argument.has_default_value():
             raise TypeError(f"{op.name()} is missing its argument {argument.name}")
         values.append(unused.pop(argument.name, argument.default_value))
-    if unused or len(values) > len(op._schema.arguments):
-        raise TypeError(f"too many arguments for {op._schema}")
+    if unused or len(values) > len(schema_of(op).arguments):
+        raise TypeError(f"too many arguments for {schema_of(op)}")
     return values
 
 
@@ -57,7 +53,7 @@ def from_glue(op: OpOverload, values: Sequence[Any]) -> tuple[tuple[Any, ...], d
 def _decoders(op: OpOverload) -> list[tuple[str | None, dict[int, Any] | None]]:
     return [
         (argument.name if argument.kwarg_only else None, _enumerations().get(_bare_type(argument)))
-        for argument in op._schema.arguments
+        for argument in schema_of(op).arguments
     ]
 
 
@@ -78,24 +74,24 @@ def _enumerations() -> dict[str, dict[int, Any]]:
 @functools.cache
 def written_positions(op: OpOverload) -> tuple[int, ...]:
     """The positions of the arguments that the operator may write."""
-    undeclared = ("running_mean", "running_var") if op._schema.name in _UNDECLARED_WRITERS else ()
+    undeclared = ("running_mean", "running_var") if schema_of(op).name in _UNDECLARED_WRITERS else ()
     return tuple(
         position
-        for position, argument in enumerate(op._schema.arguments)
+        for position, argument in enumerate(schema_of(op).arguments)
         if argument.name in undeclared or (argument.alias_info is not None and argument.alias_info.is_write)
     )
 
 
 def written_arguments(op: OpOverload, values: Sequence[Any]) -> list[Any]:
     """The tensors or views that a call writes, given its arguments `in_order`."""
-    if op._schema.name == "aten::native_batch_norm" and not values[5]:  # not training
+    if schema_of(op).name == "aten::native_batch_norm" and not values[5]:  # not training
         return [item for position in written_positions(op)[2:] for item in leaves(values[position])]
     return [item for position in written_positions(op) for item in leaves(values[position]) if item is not None]
 
 
 def draws(op: OpOverload, values: Sequence[Any]) -> bool:
     """Whether a call takes random numbers, given its arguments `in_order`. Attention does only for its dropout."""
-    named = {argument.name: value for argument, value in zip(op._schema.arguments, values, strict=True)}
+    named = {argument.name: value for argument, value in zip(schema_of(op).arguments, values, strict=True)}
     return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
 
 
@@ -110,7 +106,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def touches_values(op: OpOverload) -> bool:
     """False if it takes its tensors only for their shapes, types and places."""
-    name = op._opname
+    name = packet_name(op)
     if op.is_view or torch.Tag.inplace_view in op.tags or name.endswith("_like"):
         return False
     return not name.startswith(("new_", "is_pinned", "is_same_size", "is_set_to", "_has_compatible", "sym_"))
@@ -118,8 +114,8 @@ def touches_values(op: OpOverload) -> bool:
 
 def picks_elements(op: OpOverload) -> bool:
     """Whether indices or lengths may decide which elements of its arguments it touches."""
-    may_use_cache = op.namespace != "aten" and (op._schema.is_mutable or "attention" in op._opname)
-    return may_use_cache or any(word in op._opname for word in _PICK_ELEMENTS)
+    may_use_cache = op.namespace != "aten" and (schema_of(op).is_mutable or "attention" in packet_name(op))
+    return may_use_cache or any(word in packet_name(op) for word in _PICK_ELEMENTS)
 
 
 @functools.cache

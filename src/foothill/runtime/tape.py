@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from foothill.runtime.internals import OpOverload
+
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """The strides of a tensor with no gaps, whose axes lie in `order`, outermost first. By default it is contiguous."""
@@ -135,7 +137,7 @@ class AtenCall:
     than its view has is copied into that layout.
     """
 
-    op: torch._ops.OpOverload
+    op: OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[View | None, ...]

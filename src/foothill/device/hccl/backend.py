@@ -23,6 +23,7 @@ from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Step
 from foothill.runtime import interception
 from foothill.runtime.backing import on_gpu
+from foothill.runtime.internals import all_gather_into, group_names, in_inference_mode, timeout_of
 from foothill.runtime.storage import backing_alias, is_tiled, mark_written
 from foothill.runtime.tape import Touch
 
@@ -49,7 +50,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         if not isinstance(options, _Options):
             options = _Options() if options is None else _Options(_timeout=options)
         core.require()
-        super().__init__(store, rank, size, network.gloo_options(store, rank, size, options._timeout))
+        super().__init__(store, rank, size, network.gloo_options(store, rank, size, timeout_of(options)))
         self.links = Links(self, options.global_ranks_in_group)
         self._group_name = options.group_id
         self._lanes: dict[Any, work.Lane] = collections.defaultdict(work.Lane)
@@ -128,7 +129,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
 
 
 def _finish(steps: Sequence[Step], runs: Sequence[Callable[[], None]], staged: Sequence[tuple[Tensor, Tensor]]) -> None:
-    with torch._C._InferenceMode(True):  # the only mode that may write every kind of tensor
+    with in_inference_mode(True):  # the only mode that may write every kind of tensor
         try:
             for run in runs:
                 run()
@@ -174,7 +175,7 @@ def create(group: Any, options: Any) -> ProcessGroupHCCL:
     """The backend for a group that torch.distributed is making."""
     if options is not None and not isinstance(options, _Options):
         raise TypeError(f"pg_options must be a ProcessGroupHCCL.Options, not {type(options).__name__}")
-    existing = set(dist.distributed_c10d._world.pg_names.values())
+    existing = group_names()
     for name in [name for name in _alive if isinstance(name, str) and name not in existing]:
         del _alive[name]
     ranks = group.global_ranks_in_group
@@ -190,7 +191,7 @@ def _share_cores(backend: ProcessGroupHCCL) -> None:
     """Divides torch's threads among the ranks that run on the same cores, unless someone has chosen their number."""
     place = zlib.crc32(f"{socket.gethostname()} {sorted(os.sched_getaffinity(0))}".encode())
     places = torch.empty(backend.size(), dtype=torch.int64, device="cpu")
-    backend._allgather_base(places, torch.tensor([place], device="cpu")).wait()  # type: ignore[attr-defined]
+    all_gather_into(backend, places, torch.tensor([place], device="cpu"))
     chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
     if not chosen and torch.get_num_threads() == hccl.THREADS_AT_IMPORT:
         torch.set_num_threads(max(1, hccl.THREADS_AT_IMPORT // places.tolist().count(place)))

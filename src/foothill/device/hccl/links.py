@@ -18,6 +18,7 @@ from torch.distributed import DistBackendError, ProcessGroupGloo, Work
 
 from foothill.device.hccl import agreement
 from foothill.device.hccl.agreement import Call
+from foothill.runtime.internals import timeout_of
 
 _COLLECTIVE_HEADER, _SENDER_HEADER, _RECEIVER_HEADER, _FIRST_DATA_TAG = range(4)
 _LENGTH_TAGS = 1_000_000_007  # a prime that leaves room for two kinds of message in an int32
@@ -42,7 +43,7 @@ class Links:
         self._call: Call | None = None
         self._announced = True
         self._options = gloo.options  # `set_timeout` changes these
-        self._timeout = self._options._timeout
+        self._timeout = timeout_of(self._options)
         self._failure: str | None = None
         self._abandoned: list[Any] = []  # gloo may still use their buffers
 
@@ -53,7 +54,7 @@ class Links:
     def begin(self, call: Call, timeout: timedelta | None) -> None:
         """Starts a collective, which must make at least one exchange."""
         self.require_working()
-        self._call, self._announced, self._timeout = call, False, timeout or self._options._timeout
+        self._call, self._announced, self._timeout = call, False, timeout or timeout_of(self._options)
 
     def exchange(self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         """Sends `outgoing[r]` to each rank r, this one included, and fills `incoming[r]` from it."""
@@ -94,10 +95,10 @@ class Links:
 
         def finish() -> None:
             order = 1 if sends else -1  # the sender comes first
-            self._wait(headers, data, name, self._options._timeout)
+            self._wait(headers, data, name, timeout_of(self._options))
             ranks = self.global_ranks[self.rank], self.global_ranks[peer]
             self._check((own_bytes, bytes(heard))[::order], ranks[::order], data)
-            self._wait(data, [], name, self._options._timeout)
+            self._wait(data, [], name, timeout_of(self._options))
 
         return finish
 

@@ -5,7 +5,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import ProcessGroupGloo, Store
+from torch.distributed import Store
+
+from foothill.runtime.internals import gloo_options_at
 
 _LOOPBACK = "127.0.0.1"
 
@@ -13,11 +15,7 @@ _LOOPBACK = "127.0.0.1"
 def gloo_options(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     """The last argument of `ProcessGroupGloo`. A bare timeout leaves the address to gloo."""
     chosen = address(store, rank, size, timeout)
-    if chosen is None:
-        return timeout
-    options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [ProcessGroupGloo.create_device(hostname=chosen)], timeout
-    return options
+    return timeout if chosen is None else gloo_options_at(chosen, timeout)
 
 
 def address(store: Store, rank: int, size: int, timeout: timedelta) -> str | None:

@@ -16,7 +16,7 @@ from foothill.card import chips, faults, rules
 from foothill.device.hccl import reductions, steps
 from foothill.device.hccl.links import Links
 from foothill.device.hccl.steps import Parts, Step
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import backend_of, never_compiled, schema_of
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.storage import is_tiled
 
@@ -46,15 +46,15 @@ def install(backend_type: type) -> None:
 
 def _kernel(op: Any, planner: _Planner, backend_type: type) -> Callable[..., Any]:
     stock = torch.library.get_kernel(op, "PrivateUse1")
-    names = [argument.name for argument in op._schema.arguments]
-    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+    names = [argument.name for argument in schema_of(op).arguments]
+    defaults = tuple(argument.default_value for argument in schema_of(op).arguments)
     group_at = names.index("process_group")
     async_at, timeout_at = (names.index(name) if name in names else None for name in ("async_op", "timeout"))
-    returns_outputs = len(op._schema.returns) == 2
+    returns_outputs = len(schema_of(op).returns) == 2
 
     @never_compiled
     def kernel(keys: Any, *args: Any) -> Any:
-        backend = dist.ProcessGroup.unbox(args[group_at])._get_backend(_NPU)
+        backend = backend_of(dist.ProcessGroup.unbox(args[group_at]), _NPU)
         backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
         if not isinstance(backend, backend_type):
             return stock.call_boxed(keys, *args)

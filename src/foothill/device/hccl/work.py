@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.distributed import DistBackendError, Work
 
 from foothill.device import streams
-from foothill.runtime.glue import native, never_compiled
+from foothill.runtime.glue import native
+from foothill.runtime.internals import never_compiled, work_from_future
 
 Job = Callable[[], None]
 _EXIT_GRACE = 2.0  # seconds that a lane may take to finish at exit
@@ -143,7 +144,7 @@ class Handle(Work):
 @functools.cache
 def finished() -> Any:
     """What an operator returns for a blocking call. torch only waits for it."""
-    return torch._C._distributed_c10d._create_work_from_future(_completed([])).boxed()  # type: ignore[attr-defined]
+    return work_from_future(_completed([])).boxed()
 
 
 def _completed(tensors: list[Tensor]) -> torch.futures.Future[list[Tensor]]:

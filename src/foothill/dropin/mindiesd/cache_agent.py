@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
 from mindiesd.utils.exception import ConfigError, ModelExecError, ParametersInvalid
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from foothill.runtime.internals import disable_dynamo, tree_map_only
 
 _NO_END = 10000
 _STREAMS = ("hidden_states", "encoder_hidden_states")
@@ -50,7 +50,7 @@ class CacheAgent:
         return function(*inputs, *args, **kwargs)
 
     # Dynamo compiles `function`, but not the counting, which would make it compile again at every call.
-    @torch._disable_dynamo(recursive=False)
+    @disable_dynamo(recursive=False)
     def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _check_callable(function)
         action, args, result = self._before(args, kwargs)
@@ -59,7 +59,7 @@ class CacheAgent:
         self._after(action, result)
         return result
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, tuple[Any, ...], Any]:
         """What to do with this call, the function's positional arguments, and the result if it is reused."""
         inputs = self._cache.take_inputs(kwargs, required=True)
@@ -69,7 +69,7 @@ class CacheAgent:
             self._cache.enter(block, inputs)
         return action, (*inputs, *args), self._cache.reuse(block, inputs) if action == "reuse" else None
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _after(self, action: str, result: Any) -> None:
         config = self._config
         if action == "store":
@@ -95,7 +95,7 @@ def _check_callable(function: Any) -> None:
 
 def _snapshot(value: Any) -> Any:
     """A copy, since models go on to change their activations in place."""
-    return pytree.tree_map_only(Tensor, Tensor.clone, value)
+    return tree_map_only(Tensor, Tensor.clone, value)
 
 
 class _AttentionCache:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch_npu import npu
 
+from foothill.runtime.internals import disable_dynamo
+
 
 def enable_offload(model: nn.Module, blocks: nn.ModuleList, min_reserved_blocks_count: int = 2) -> None:
     """Keep the first n blocks on the device, load the others n blocks ahead of their turn, and free them after it.
@@ -79,7 +81,7 @@ class _Offloader:
                 tensors = dict.fromkeys(tensor for _, tensor in _named_tensors(block) if tensor not in shared)
                 self._sizes[index] = {tensor: _move_to_host(tensor) for tensor in tensors}
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def before(self, index: int, block: nn.Module, args: Any) -> None:
         # A cache skips blocks, so this one may not have been fetched, and others may have been fetched in vain.
         window = range(index, index + self._ahead + 1)
@@ -91,7 +93,7 @@ class _Offloader:
         if index in self._loaded:
             npu.current_stream().wait_event(self.ready[index])
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def after(self, index: int, block: nn.Module, args: Any, output: Any) -> None:
         if index not in self._loaded:
             return

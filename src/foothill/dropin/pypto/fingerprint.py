@@ -17,7 +17,7 @@ from pypto.errors import FRONT_END
 from pypto.language.scalars import SymbolicScalar
 from pypto.language.tensor import Tensor
 
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import never_compiled
 
 _OWN_KEYS = frozenset({int, str, type(None), DataType, torch.dtype, bytes})  # none equals a value of another
 _PURE_CLASSES = (Tensor, SymbolicScalar, DataType, int, float, bool, str)

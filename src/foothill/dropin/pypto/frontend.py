@@ -25,7 +25,7 @@ from pypto.tracer import Layout, check_declared, tracing_program
 from pypto.verification.settings import settings
 
 from foothill.kernel import ir
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import never_compiled
 from foothill.runtime.replay import Selector
 
 KERNELS_KEPT = 512  # of those that may be decorated again

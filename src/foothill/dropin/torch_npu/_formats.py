@@ -9,7 +9,7 @@ from torch import Tensor
 from foothill.device import tiled
 from foothill.device.formats import NZ_BY_WIDTH, Format, default_format, format_named
 from foothill.device.records import record_of
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import DispatchKey, dispatch_keys, is_functional, never_compiled
 from foothill.runtime.registration import lasting_library
 
 __all__ = ["Format", "empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
@@ -32,9 +32,7 @@ def _is_real(operator: str, tensor: Tensor) -> bool:
     """False for a tracer's tensor, which has no storage to have a format."""
     if tensor.device.type != "npu":
         raise RuntimeError(f"{operator}: expected an npu tensor, but it is on {tensor.device}")
-    return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) and not torch._is_functional_tensor(
-        tensor
-    )
+    return not dispatch_keys(tensor).has(DispatchKey.Python) and not is_functional(tensor)
 
 
 def _format_for(tensor: Tensor, code: int, customize_dtype: int | None, input_dtype: int | None) -> Format:

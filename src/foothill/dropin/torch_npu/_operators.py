@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import _OpNamespace
+
+from foothill.runtime.internals import OpNamespace
 
 _NAMESPACES = ("npu", "atb")
 
 
-class _DefinedOnDemand(_OpNamespace):
-    __module__ = _OpNamespace.__module__  # each operator takes it, and FX prints and pickles them by it
+class _DefinedOnDemand(OpNamespace):
+    __module__ = OpNamespace.__module__  # each operator takes it, and FX prints and pickles them by it
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):

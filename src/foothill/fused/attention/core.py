@@ -10,6 +10,7 @@ from torch import Tensor
 from foothill.fused.attention.flash import flash
 from foothill.fused.attention.layouts import memory_order
 from foothill.fused.attention.masks import UNLIMITED, Mask
+from foothill.runtime.internals import any_requires_grad
 
 
 class Attention(NamedTuple):
@@ -36,7 +37,7 @@ class Result(NamedTuple):
 def attend(problem: Attention, layout: str = "BNSD") -> Result:
     """The output is BNSD, but lies in memory so that `from_bnsd` to `layout` copies nothing."""
     query, key, value, bias, sink = problem.query, problem.key, problem.value, problem.bias, problem.sink
-    learns = torch.is_grad_enabled() and torch._C._any_requires_grad(query, key, value, bias, sink)
+    learns = torch.is_grad_enabled() and any_requires_grad(query, key, value, bias, sink)
     is_empty = query.numel() == 0 or value.numel() == 0
     # The kernel gives no gradient to its bias, nor through its log-sum-exp.
     if (

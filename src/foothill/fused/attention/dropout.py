@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import maybe_get_fake_mode
 
 from foothill.fused.checks import require
 from foothill.fused.define import fused_op, has_values
@@ -16,6 +15,7 @@ from foothill.fused.schema import SymInt
 from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import Placeholder
 from foothill.runtime.glue import native
+from foothill.runtime.internals import fake_mode_of
 
 UNKNOWN_OFFSET = -1  # from a graph that draws anew at each replay, and can return only constants
 
@@ -48,7 +48,7 @@ def keep_off_tapes(like: Tensor) -> None:
 
 
 def _shape_env(like: Tensor) -> Any:
-    mode = maybe_get_fake_mode(like)
+    mode = fake_mode_of(like)
     return mode and mode.shape_env
 
 

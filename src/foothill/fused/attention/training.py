@@ -17,6 +17,7 @@ from foothill.fused.checks import FLOATS, check_choice, check_tensor, fits, limi
 from foothill.fused.define import fused_op, has_values
 from foothill.fused.dtypes import unpack_bits
 from foothill.fused.schema import HostTensor, SymInt
+from foothill.runtime.internals import below_autograd
 
 _LANES = 8  # the card repeats each softmax statistic to fill 32 bytes
 _LEARNED = "query", "key", "value", "pse", "sink"
@@ -269,7 +270,7 @@ class _WholeCalls(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: dict[str, Any], *learned: Tensor | None) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             results = torch.ops.npu.npu_fusion_attention_v3(**dict(zip(_LEARNED, learned, strict=True)), **options)
         ctx.options = options
         ctx.save_for_backward(*results, *learned)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from foothill.graph.decompose.table import DECOMPOSITIONS, aten, decomposes
 from foothill.graph.nodes import Operand, Strided, apply, as_tensor
@@ -15,6 +14,7 @@ from foothill.graph.results import Layout
 from foothill.kernel import language as tl
 from foothill.kernel.language import Tile
 from foothill.kernel.pointwise import compute_type
+from foothill.runtime.internals import OpOverload, OpOverloadPacket, schema_of
 
 _OVERLOADS = ("default", "Tensor", "Scalar")
 # log2 of the normal distribution's mass above x >= 0, lowest power first. The mass is within 2e-8, and falls to zero.
@@ -27,7 +27,7 @@ _NORMAL_TAIL = (
 def _overloads(*packets: OpOverloadPacket) -> list[OpOverload]:
     """Those that take a tensor and return a new one."""
     found = [getattr(packet, name) for packet in packets for name in _OVERLOADS if name in packet.overloads()]
-    return [op for op in found if any(str(argument.type) == "Tensor" for argument in op._schema.arguments)]
+    return [op for op in found if any(str(argument.type) == "Tensor" for argument in schema_of(op).arguments)]
 
 
 def _plain(function: Callable[..., Tile], is_costly: bool = False, bool_too: bool = False) -> Callable[..., Any]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
+
+from foothill.runtime.internals import OpOverload, call_composite, decomposition_of
 
 aten = torch.ops.aten
 
@@ -29,8 +30,6 @@ def decomposes(*operators: OpOverload) -> Callable[[_Function], _Function]:
 @functools.cache
 def borrowed() -> dict[OpOverload, Callable[..., Any]]:
     """torch's own decompositions, over tensors, of RMSNorm and of the operators that training adds."""
-    from torch._decomp import decomposition_table
-
     packets = (
         *(aten.gelu_backward, aten.silu_backward, aten.sigmoid_backward, aten.tanh_backward, aten.threshold_backward),
         *(aten.leaky_relu_backward, aten.hardtanh_backward, aten.hardswish_backward, aten.elu_backward),
@@ -38,5 +37,5 @@ def borrowed() -> dict[OpOverload, Callable[..., Any]]:
         *(aten.native_layer_norm_backward, aten.native_group_norm_backward, aten.native_batch_norm_backward),
         *(aten.native_dropout_backward, aten.mse_loss, aten.mse_loss_backward, aten.glu),
     )
-    rms_norm = functools.partial(aten.rms_norm.default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-    return {aten.rms_norm.default: rms_norm} | {op.default: decomposition_table[op.default] for op in packets}
+    rms_norm = functools.partial(call_composite, aten.rms_norm.default)
+    return {aten.rms_norm.default: rms_norm} | {op.default: decomposition_of(op.default) for op in packets}

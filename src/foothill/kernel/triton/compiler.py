@@ -20,7 +20,7 @@ from foothill.kernel.rewrite import remove_unused
 from foothill.kernel.triton.blocks import block_shapes
 from foothill.kernel.triton.emit import emit_source
 from foothill.kernel.triton.source import float64_bits, stored_type
-from foothill.runtime.glue import never_compiled
+from foothill.runtime.internals import never_compiled
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.tape import AtenCall, Scope, TapeBuilder, View
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from foothill.fused import diffusion  # noqa: F401 (it defines torch.ops.mindiesd)
 from foothill.fused.dtypes import CARD_CODES, FLOAT4, narrow, pack_int4, scale_values
+from foothill.runtime.internals import disable_dynamo
 
 _npu = torch.ops.npu
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -196,7 +197,7 @@ class W8A8TimeStepQuantLinear(W8A8QuantLinear):
         self.load_static(tensors, steps)
         TimestepManager.set_timestep_idx_max(steps)
 
-    @torch._disable_dynamo  # or each step would be compiled anew
+    @disable_dynamo  # or each step would be compiled anew
     def calibration(self) -> tuple[Tensor, ...] | None:
         step = TimestepManager.get_timestep_idx()
         if step is None or self.timestep_config.get_strategy(step) == "dynamic":

@@ -10,10 +10,9 @@ import torch
 import torch.distributed
 import torch_npu
 import torch_npu.profiler
-from torch.utils import _triton
-from torch.utils._device import DeviceContext, _device_constructors
 
 from foothill.runtime import backing
+from foothill.runtime.internals import DeviceContext, allow_on_lazy_parameters, factory_functions, settle_triton_support
 
 _DEVICE_KEYWORDS = {"backend", "device", "device_id", "device_ids", "device_type", "map_location", "output_device"}
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
@@ -83,11 +82,11 @@ def _translated_class(original: Any) -> type:
 
 def _patch_tensors() -> None:
     # The set is cached first, since a default device looks for the original functions in it.
-    factories = {function.__name__ for function in _device_constructors()}
+    factories = {function.__name__ for function in factory_functions()}
     _translate_arguments(torch, {name for name in factories if hasattr(torch, name)}.union(_OTHER_FACTORIES))
     _translate_arguments(torch.fft, ["fftfreq", "rfftfreq"])
     _translate_arguments(torch.Tensor, _TENSOR_METHODS)
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
+    allow_on_lazy_parameters(torch.Tensor.to)  # type: ignore[attr-defined]
     _translate_arguments(torch.nn.Module, ["npu", "to", "to_empty"])
     for context in (DeviceContext, torch.amp.autocast, torch.amp.GradScaler):
         _translate_arguments(context, ["__init__"])
@@ -139,8 +138,7 @@ if backing.is_gpu():
         "transfer_to_npu needs the CPU backing: it replaces torch.cuda, on which FOOTHILL_BACKING=cuda depends"
     )
 # torch caches these answers, and must not take the patched torch.cuda for a GPU that Triton can use.
-_triton.has_triton()
-_triton._device_supports_tma()
+settle_triton_support()
 _patch_tensors()
 _patch_cuda_module()
 _patch_distributed()

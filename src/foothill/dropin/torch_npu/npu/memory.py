@@ -10,6 +10,7 @@ from torch_npu.npu.utils import Device, _existing_index
 from foothill.device import core
 from foothill.runtime import backing
 from foothill.runtime.glue import native
+from foothill.runtime.internals import device_statistics
 
 _SMALL_BLOCK = 1 << 20
 _COLUMNS = ("current", "peak", "allocated", "freed")
@@ -26,7 +27,7 @@ _raw_allocations: dict[int, torch.UntypedStorage] = {}
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    return torch._C._accelerator_getDeviceStats(_existing_index(device))
+    return device_statistics(_existing_index(device))
 
 
 def memory_stats(device: Device = None) -> collections.OrderedDict[str, int]:

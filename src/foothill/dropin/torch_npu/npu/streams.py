@@ -16,8 +16,9 @@ from torch_npu.npu.utils import (
 
 from foothill.device import streams as clocks
 from foothill.runtime.glue import native
+from foothill.runtime.internals import OUTSIDE_DEVICE_TYPE
 
-_NPU = torch._C._autograd.DeviceType.PrivateUse1.value
+_NPU = OUTSIDE_DEVICE_TYPE
 
 
 class Stream(torch.Stream):

@@ -4,29 +4,22 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from foothill.card import chips
 from foothill.device import core
 from foothill.runtime.glue import native
+from foothill.runtime.internals import constant_when_compiled
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 Device = torch.device | str | int | None
 
 # The release whose behaviour foothill copies.
 _CANN_VERSION = "9.0.0"
 _CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
 _DEVICE_TYPES = {"npu"}  # transfer_to_npu adds "cuda"
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the import of Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant_when_compiled

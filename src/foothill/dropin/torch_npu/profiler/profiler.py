@@ -12,6 +12,7 @@ import torch
 from torch_npu.profiler.experimental_config import _ExperimentalConfig
 
 from foothill.device import profiling
+from foothill.runtime.internals import profiler_config
 
 
 class ProfilerActivity(enum.Enum):
@@ -43,7 +44,7 @@ class profile(torch.profiler.profile):
         super().__init__(
             # The device's work runs on the host, so there is none to see without the host's activity.
             activities=[activity.value for activity in chosen | {ProfilerActivity.CPU}],
-            experimental_config=torch.profiler._ExperimentalConfig(verbose=with_stack),  # export_stacks needs it
+            experimental_config=profiler_config(verbose=with_stack),  # export_stacks needs it
             with_stack=with_stack,
             **settings,
         )
