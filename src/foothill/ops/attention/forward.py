@@ -58,8 +58,11 @@ def attention(
         if band:
             band.hide_outside(scores, rows, keys, key_axis)
 
-    for batch, head, member, owned in tl.parallel(batches, key_heads, group, tl.Blocks(row_count, task_rows)):
+    pieces = tl.ceil_div(row_count, task_rows)
+    for batch, head, member, piece in tl.parallel(batches, key_heads, group, pieces):
         at = (batch, head, member)
+        # In a causal call the last rows take longest, and no thread should be left with them at the end.
+        owned = tl.Blocks(row_count, task_rows).span(pieces - 1 - piece)
         sums = Softmaxes.cleared(owned, row_block, value.shape[3], key_axis, late_scale * math.log2(math.e))
         if few_rows:
             queries = query[(*at, owned)].load()
