@@ -22,6 +22,10 @@ class PyptoWriter(Writer):
     def _twin(self) -> str:
         return self.y if self.values[self.y].shape == self.shape else self.x
 
+    def _negative(self, size: int) -> int:
+        """If the type allows: pypto refuses a number that is not a value of it, where torch wraps it round."""
+        return -size if self.dtype.is_signed else size
+
     def _window(self) -> tuple[list[int], list[int]]:
         shape = [self.rng.choice([size, self.rng.randint(1, size)]) for size in self.shape]
         return shape, self._offsets(shape)
@@ -53,16 +57,16 @@ class PyptoWriter(Writer):
         return self.pick(
             *[self._combined(x, y)] * 3,
             f"{x} * {self.pick(y, '2')}",
-            f"pypto.clamp({x}, -1, 2)",
+            f"pypto.clamp({x}, {self._negative(1)}, 2)",
             f"pypto.cast({x}, torch.{self.pick('float32', 'float16', 'bfloat16')})",
         )
 
     def discrete(self) -> str:
-        x, y = self.x, self.y
+        x, y, negative = self.x, self.y, self._negative
         on_this_type = (
             f"pypto.{self.pick('floor', 'ceil', 'trunc', 'round')}({x} / 2)"
             if self.dtype.is_floating_point
-            else f"{x} {self.pick('// 2', '// -3', '% 3', '% -2', f'& {y}', f'^ {y}')}"
+            else f"{x} {self.pick('// 2', f'// {negative(3)}', '% 3', f'% {negative(2)}', f'& {y}', f'^ {y}')}"
         )
         return self.pick(
             f"pypto.where({x} {self.pick('<', '>=', '==', '!=')} {y}, {x}, {self.pick(y, '3')})",
