@@ -66,6 +66,27 @@ def test_a_model_keeps_one_layout_and_takes_epilogues(tapes):
     assert names(tape)[-1] != "fused", "GELU belongs in the last product"
 
 
+@pytest.mark.parametrize(
+    ("join", "loops"),
+    [
+        (lambda a, b, x: F.pad(a.relu(), (0, 0)) + 1, 0),
+        (lambda a, b, x: torch.cat([a.relu(), b], 1), 0),
+        (lambda a, b, x: torch.cat([x.sin(), a * b, x], 1).softmax(1), None),
+        (lambda a, b, x: F.pad(a.relu(), (1, 0, 0, 2), value=3) * 2, None),
+        (lambda a, b, x: F.pad(a[..., :2] + 1, (1, 1)), None),
+        (lambda a, b, x: torch.stack([a.relu(), b], -1), None),
+    ],
+)
+def test_convolutions_write_into_a_padded_or_joined_tensor(join, loops, tapes):
+    def function(x, first, second):
+        return F.conv2d(join(F.conv2d(x, first), F.conv2d(x, second), x).flatten(3)[:, :16], first)
+
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape) / 4 for shape in [(2, 16, 9, 5), (16, 16, 1, 1), (16, 16, 1, 1)]]
+    assert_close(compiled(function)(*(x.npu() for x in tensors)), function(*(x.double() for x in tensors)))
+    assert loops is None or names(tapes[0]).count("fused") == loops
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_aclgraph_only_gives_the_bits_of_eager(dtype, tapes, monkeypatch):

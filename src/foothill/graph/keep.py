@@ -89,6 +89,8 @@ def can_wait(result: Result) -> bool:
     call = result.call
     if call.op not in TAKES_EPILOGUE or call.lowering is None or len(result.readers) != 1:
         return False
-    (reader,) = result.readers
+    (loop,) = result.readers
+    reader = loop[0] if isinstance(loop, tuple) else loop
     may_stay_wide = result.dtype in (torch.float32, torch.int32) or (result.dtype in HALF_TYPES and not result.is_exact)
-    return may_stay_wide and not result.has_fixed_layout and isinstance(reader, Map) and reader.epoch == call.epoch
+    is_pointwise = isinstance(reader, Map | Assembly) and reader.epoch == call.epoch
+    return may_stay_wide and is_pointwise and not result.has_fixed_layout

@@ -117,10 +117,10 @@ class _Lowerer:
             (source,) = node.inputs
             nests = [self._ready_nest(source, node.whole().view(source.shape, (*node.strides, 0)), node.fold)]
         elif isinstance(node, Assembly):
-            nests = [
-                self._ready_nest(source, _box(node, start, source.shape))
-                for source, start in zip(node.inputs, node.starts, strict=True)
-            ]
+            pieces = [(x, _box(node, start, x.shape)) for x, start in zip(node.inputs, node.starts, strict=True)]
+            if self._waiting and self._assemble_in_calls(node, pieces):
+                return
+            nests = [self._ready_nest(*piece) for piece in pieces]
         else:
             assert isinstance(node, Map | Iota)
             if takes_epilogue and self._waiting and self._as_epilogue(node):
@@ -136,11 +136,7 @@ class _Lowerer:
         strides = layout.choose(node, layout.following(node, largest)) if largest else node.strides
         node.memory = self._tape.empty(node.dtype, node.shape, strides)
         for nest in nests:
-            store = nest.store
-            steps, store.offset = translate(
-                tuple(nest.sizes), tuple(store.strides), store.offset, node.shape, node.strides, strides
-            )
-            store.slot, store.strides = node.memory.slot, list(steps)
+            _aim(nest, node)
 
     def _spares_copy(self, node: Node, nest: Nest) -> bool:
         """If the nest only copies, let its source serve as it is, or leave a weight's copy to its packing."""
@@ -217,32 +213,66 @@ class _Lowerer:
 
     def _as_epilogue(self, node: Node) -> bool:
         """Compute the node inside the last call that it waits for, if its loop runs over just that call's result."""
-        while len(waiting := self._waited_for(nest := self._nest(node.whole(), node.whole(), root=node))) > 1:
+        nest = self._nest_over_call(node.whole(), node.whole(), root=node)
+        if nest is None:
+            return False
+        self._allocate(node, [nest])
+        if not (is_done := self._finish_in_call(nest)):
+            node.memory = None
+        return is_done
+
+    def _assemble_in_calls(self, node: Assembly, pieces: Sequence[tuple[Strided, Strided]]) -> bool:
+        """If pieces wait for calls, let those write into place, as a convolution does before padding."""
+        nests = [self._nest(*piece) for piece in pieces]
+        if not any(result.numel == nest.inner_size(0) for nest in nests for result in self._waited_for(nest)):
+            return False
+        self._allocate(node, nests)
+        for piece in pieces:
+            nest = self._nest_over_call(*piece)
+            if nest is None or not self._finish_in_call(_aim(nest, node)):
+                self._add([_aim(self._ready_nest(*piece), node)], node)
+                self._flush([node.stored])  # it fills only a part, so no reader's kernel may take it for the whole
+        return True
+
+    def _nest_over_call(self, source: Strided, target: Strided, root: Node | None = None) -> Nest | None:
+        """The nest, if it runs over just the result of the last call that it waits for. Earlier calls are run."""
+        while len(waiting := self._waited_for(nest := self._nest(source, target, root=root))) > 1:
             self._run(self._waiting[waiting[0]])
         own = [leaf for leaf in nest.loads if leaf.node in waiting]
-        if len(own) != 1 or len(nest.accesses) > len(nest.loads) + 1 or node.numel != waiting[0].numel:
-            return False
-        (result,), (load,) = waiting, own
-        call = self._waiting[result]
+        fits = len(own) == 1 and len(nest.accesses) == len(nest.loads) + 1 and source.numel == waiting[0].numel
+        return nest if fits else None
+
+    def _finish_in_call(self, nest: Nest) -> bool:
+        (load,) = (leaf for leaf in nest.loads if leaf.node in self._waiting)
+        result, call = load.node, self._waiting[load.node]
         assert call.lowering is not None
-        self._allocate(node, [nest])
         others = [leaf for leaf in nest.leaves if leaf is not load]
         out, *operands = (_shaped_like(result, load, nest, leaf) for leaf in (nest.store, *others))
-        if out is None or None in operands or order_of(_moving(out)) != order_of(_moving(result.stored)):
-            node.memory = None
+        if out is None or None in operands or not _runs_alike(out, result.stored):
             return False
         args, kwargs = self._arguments(call, lowered=True)
         epilogue = Epilogue(nest.formula.leading(nest.leaves.index(load)), tuple(operands))
         if call.lowering(self._tape, *args, **kwargs, out=out, epilogue=epilogue) is NotImplemented:
-            node.memory = None
             return False
         del self._waiting[result]
         self._flush(find((args, kwargs, operands), View))
         return True
 
 
-def _moving(view: View) -> list[int]:
-    return [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
+def _aim(nest: Nest, node: Node) -> Nest:
+    """Point the nest's store at the node's memory."""
+    store, memory = nest.store, node.stored
+    steps, store.offset = translate(
+        tuple(nest.sizes), tuple(store.strides), store.offset, node.shape, node.strides, memory.strides
+    )
+    store.slot, store.strides = memory.slot, list(steps)
+    return nest
+
+
+def _runs_alike(view: View, other: View) -> bool:
+    """Whether their axes lie in the same order, and the innermost has the same stride."""
+    ours, theirs = ([x.strides[axis] for axis, size in enumerate(view.shape) if size > 1] for x in (view, other))
+    return order_of(ours) == order_of(theirs) and min(ours, default=1) == min(theirs, default=1)
 
 
 def _box(node: Node, start: Ints, shape: Ints) -> Strided:

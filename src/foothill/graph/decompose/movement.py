@@ -102,6 +102,8 @@ def _pad(out: Layout, x: Strided, padding: Sequence[int], value: Operand) -> Any
         corner[axis] = max(before, 0)
     if not fits(value, out.dtype) or min(x.shape, default=1) <= 0:
         return NotImplemented
+    if x.shape == out.shape:
+        return x
     around = as_tensor(value, out.dtype)
     if x.shape[-1:] < out.shape[-1:] <= (SHORT_ROW,):
         return assemble(out.dtype, out.shape, [([0] * x.ndim, around.expand(out.shape)), (corner, x)])
