@@ -422,7 +422,8 @@ def test_every_rule_has_a_program_and_evidence():
 
 def test_the_tables_name_real_operators():
     lacking = [name for lack in tables.LACKS for name in lack.operators.split()]
-    for name in (*lacking, *tables.DOUBTFUL_IN_FLOAT64, *tables.CPU_FALLBACKS):
+    removed = {"cholesky"} if torch.__version__ >= "2.14" else set()
+    for name in {*lacking, *tables.DOUBTFUL_IN_FLOAT64, *tables.CPU_FALLBACKS} - removed:
         packet = name.partition(".")[0]
         assert hasattr(torch.ops.aten, packet) or hasattr(torch.ops.aten, packet + "_"), name
 

@@ -147,7 +147,7 @@ tape = TapeBuilder()
 x, y = tape.input(torch.float32, (2,), (1,)), tape.result(torch.float32, (2,))
 tape.steps.append(AtenCall(torch.ops.aten.neg.default, (x,), {}, (y,)))
 assert Replay(tape.finish([y]), "cpu")(torch.ones(2))[0].resize_(500)[:2].tolist() == [-1, -1]
-assert torch.accelerator.current_accelerator() is None
+assert torch.accelerator.current_accelerator() == (torch.version.cuda and torch.device("cuda"))
 
 torch.utils.rename_privateuse1_backend("other")
 with pytest.warns(RuntimeWarning, match="'other' has taken it"):

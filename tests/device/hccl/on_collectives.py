@@ -74,7 +74,7 @@ def check_a_group_bound_to_a_device(rank):
     dist.init_process_group("cpu:gloo,npu:hccl", address, world_size=rank.size, rank=rank.index, device_id=device)
     dist.all_reduce(x := torch.ones(1).npu(), group=dist.new_group())
     assert x.item() == rank.size
-    with pytest.raises(RuntimeError, match="splitting"):
+    with pytest.raises(RuntimeError, match="splitting|device type cuda"):  # torch 2.11 splits only for CUDA
         dist.split_group(split_ranks=[[0, 1]])
     dist.barrier()
 

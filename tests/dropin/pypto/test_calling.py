@@ -134,6 +134,12 @@ def test_under_torch_compile(backend):
         model(x.npu(), on_npu, rows.npu() + 1, start)
 
 
+def test_a_graph_is_guarded_on_which_kernel_it_calls():
+    model, x = torch.compile(lambda kernel, x: kernel(x), backend="eager", fullgraph=True), torch.randn(9)
+    for amount, kernel in [(amount, make(9, [amount])) for amount in (1.0, 2.0)]:
+        torch.testing.assert_close(model(kernel, x), x * 2 + amount)
+
+
 def test_decorating_under_torch_compile(counts):
     graphs, x = [], torch.randn(9)
     model = torch.compile(lambda x: make(9, [7.0])(x.cos()) - 1, backend=lambda graph, _: graphs.append(graph) or graph)

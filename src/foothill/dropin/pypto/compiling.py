@@ -1,5 +1,6 @@
 """A kernel under `torch.compile`: one operator of the graph. Only Dynamo imports this module."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,9 +19,9 @@ _programs: dict[str, Program] = {}  # by digest; a graph may call one for as lon
 
 def call(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     values = [*args, *kwargs.values()]
-    symbolic = _symbolic_positions(kernel, len(args), tuple(kwargs))
+    symbolic = _symbolic_positions(id(kernel), len(args), tuple(kwargs))
     described = tuple(None if i in symbolic else _constant_form(value) for i, value in enumerate(values))
-    digest, order, written = _register(kernel, described, tuple(kwargs))
+    digest, order, written = _register(id(kernel), described, tuple(kwargs))
     given = [values[source] if is_passed else source for is_passed, source in order]
     tensors = [value for value in given if isinstance(value, torch.Tensor)]
     scalars = [value for value in given if not isinstance(value, torch.Tensor)]
@@ -58,15 +59,22 @@ def _specialised(number: Any) -> Any:
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 
 
+def _kernel_of(identity: int) -> Kernel:
+    """In torch 2.11 a constant function takes no object. Dynamo guards on `id`, and the caller keeps the kernel."""
+    return ctypes.cast(identity, ctypes.py_object).value
+
+
 @torch.compiler.assume_constant_result
-def _symbolic_positions(kernel: Kernel, count: int, keywords: tuple[str, ...]) -> tuple[int, ...]:
+def _symbolic_positions(identity: int, count: int, keywords: tuple[str, ...]) -> tuple[int, ...]:
+    kernel = _kernel_of(identity)
     names = [*kernel._pypto_body.__code__.co_varnames[:count], *keywords]
     return tuple(i for i, name in enumerate(names) if kernel._annotations.get(name) is SymbolicScalar)
 
 
 @torch.compiler.assume_constant_result
-def _register(kernel: Kernel, described: tuple[Any, ...], keywords: tuple[str, ...]) -> tuple[Any, ...]:
+def _register(identity: int, described: tuple[Any, ...], keywords: tuple[str, ...]) -> tuple[Any, ...]:
     """The program's digest, where each of its arguments comes from, and which of them it writes."""
+    kernel = _kernel_of(identity)
     values = [SymbolicScalar if not item else item[0] if len(item) == 1 else Layout.dense(*item) for item in described]
     count = len(values) - len(keywords)
     program, given, names = kernel.prepare(values[:count], dict(zip(keywords, values[count:], strict=True)))
