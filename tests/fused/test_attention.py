@@ -25,7 +25,7 @@ def attention(q, k, v, scale, hidden=None, bias=0.0, sink=None, keep=1.0):
     largest = scores.amax(-1, keepdim=True).detach()
     weights = (scores - largest.nan_to_num(neginf=0)).exp()
     total = weights.sum(-1, keepdim=True)
-    return (weights[..., : k.shape[-2]] / total.clamp(min=1) * keep) @ v, largest, total, largest + total.log()
+    return (weights[..., : k.shape[-2]] / (total + (total == 0)) * keep) @ v, largest, total, largest + total.log()
 
 
 def band(rows, columns, before, after):

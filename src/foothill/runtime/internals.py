@@ -185,7 +185,7 @@ def settle_triton_support() -> None:
     from torch.utils import _triton
 
     _triton.has_triton()
-    _triton._device_supports_tma()
+    getattr(_triton, "_device_supports_tma" if torch.__version__ < "2.14" else "_device_supports_tensor_descriptor")()
 
 
 # Devices and modules
