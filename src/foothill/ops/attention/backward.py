@@ -39,7 +39,7 @@ def attention_gradients(
     def add_product(total: tl.Ref, weights: tl.Tile, factor: tl.Tile) -> None:
         """total += weightsᵀ @ factor"""
         if in_pairs:
-            panels = tl.Panels.local(operand_type, *weights.shape)
+            panels = tl.Panels.local(operand_type, weights.shape[0], weights.shape[1])
             panels.store(weights)
             total.store(tl.dot(factor.permute(1, 0), panels, total.load()))
         else:
@@ -51,7 +51,7 @@ def attention_gradients(
         for turn in tl.loop(tl.ceil_div(tl.ceil_div(key.shape[2], key_block) - share, shares)):
             keys = tl.Blocks(key.shape[2], key_block).span(turn * shares + share)
             at_keys = (batch, head, keys)
-            key_panels = tl.Panels.local(key.dtype, *key[at_keys].shape)
+            key_panels = tl.Panels.local(key.dtype, key[at_keys].shape[0], key.shape[3])
             key_panels.store(key[at_keys].load())
             keys_turned, values_turned = (ref[at_keys].permute(1, 0).load() for ref in (key, value))
             key_sum, value_sum = (
