@@ -33,6 +33,7 @@ def attention_gradients(
     batches, key_heads, shares, group, row_count, _ = query_shares.shape
     in_pairs = tl.panel_format(query.dtype).group > 1
     operand_type = query.dtype if in_pairs else torch.float32
+    key_type = key.dtype if tl.panel_format(key.dtype).left == operand_type else operand_type  # Triton mixes no types
     # Pairs need a left operand with dense rows. Turning the queries for that is less work than turning the weights.
     order = (1, 0) if in_pairs else (0, 1)
 
@@ -51,7 +52,7 @@ def attention_gradients(
         for turn in tl.loop(tl.ceil_div(tl.ceil_div(key.shape[2], key_block) - share, shares)):
             keys = tl.Blocks(key.shape[2], key_block).span(turn * shares + share)
             at_keys = (batch, head, keys)
-            key_panels = tl.Panels.local(key.dtype, key[at_keys].shape[0], key.shape[3])
+            key_panels = tl.Panels.local(key_type, key[at_keys].shape[0], key.shape[3])
             key_panels.store(key[at_keys].load())
             keys_turned, values_turned = (ref[at_keys].permute(1, 0).load() for ref in (key, value))
             key_sum, value_sum = (
