@@ -15,6 +15,7 @@ LONG_SIZES = (257, 1100, 4100, 33_000)  # past the lengths at which rows and col
 MOST_ELEMENTS = 300_000
 LARGEST_EXACT = {torch.bfloat16: 64}  # a sum of a few is still exact
 LARGEST_OPERAND = 512
+EMPTY_IN_SOME_TYPES = ("interpolate", "conv_transpose")  # for others, torch refuses an empty result
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError, AssertionError, NameError)
 
 
@@ -114,7 +115,9 @@ def _can_be_judged(line: str, result: torch.Tensor | None, values: dict[str, tor
     name, operands = target_of(line), operands_of(line)
     if name is None:
         return all(_is_exact(value) for other, value in values.items() if not is_rounded(other))
-    if result.numel() > MOST_ELEMENTS or result.ndim > 6 or ("interpolate" in line and not result.numel()):
+    if result.numel() > MOST_ELEMENTS or result.ndim > 6:
+        return False
+    if not result.numel() and any(call in line for call in EMPTY_IN_SOME_TYPES):
         return False
     if not is_rounded(name):
         return _is_exact(result)
