@@ -21,6 +21,7 @@ from mindiesd.compilation import MindieSDBackend
 from foothill.graph import backend
 from foothill.kernel import language as tl
 from foothill.kernel.llvm import jit
+from foothill.runtime import internals
 from foothill.runtime.garbage import collector_paused
 from foothill.runtime.glue import native
 from foothill.runtime.locks import fork_safe_lock
@@ -103,6 +104,17 @@ def test_code_stays_loaded_while_a_program_holds_it_and_no_longer(monkeypatch):
     library = jit._unused[-1]
     adds(2)
     assert library.closed
+
+
+def test_captures_of_new_shapes_leave_no_pile_of_fake_answers(monkeypatch):
+    monkeypatch.setattr(internals, "FAKE_ANSWERS_KEPT", 5)
+    kept = []
+    for rows in range(101, 121):
+        x = torch.ones(rows, 3, device="npu")
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x.cumsum(0)
+        kept.append(len(internals.FakeTensorMode.cache))
+    assert 0 < max(kept) < 15
 
 
 def test_threads_compile_at_once_and_a_fork_among_them_can_too(cache):

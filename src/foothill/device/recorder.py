@@ -25,6 +25,7 @@ from foothill.runtime.internals import (
     NoFakeKernel,
     OpOverload,
     identity_of,
+    new_fake_mode,
     schema_of,
     storage_if_alive,
     tree_map_only,
@@ -285,7 +286,7 @@ class Recorder:
             return op(*stand_ins, **keywords)
 
         # An operator with no shape function is tried on zeros.
-        self._fakes = self._fakes or FakeTensorMode(allow_fallback_kernels=True)
+        self._fakes = self._fakes or new_fake_mode(allow_fallback_kernels=True)
         try:
             with outside_the_call(), self._fakes:
                 return call(), originals

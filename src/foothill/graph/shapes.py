@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foothill.graph.results import Layout, usual_results
-from foothill.runtime.internals import FakeTensorMode, OpOverload
+from foothill.runtime.internals import OpOverload, new_fake_mode
 from foothill.runtime.tape import span
 
 aten = torch.ops.aten
@@ -94,7 +94,7 @@ def infer(
         )
         return Returned(layout, source, source is not None and tensors[source] is item)
 
-    with FakeTensorMode() if depends else contextlib.nullcontext():
+    with new_fake_mode() if depends else contextlib.nullcontext():
         try:
             result = op(*thaw(args), **{name: thaw(value) for name, value in kwargs})
         except Exception as error:  # the real call will raise the real error, if there is one

@@ -135,6 +135,15 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 NoFakeKernel = fake_tensor.UnsupportedOperatorException
 fake_mode_of = fake_tensor.maybe_get_fake_mode
 is_fake = fake_tensor.is_fake
+FAKE_ANSWERS_KEPT = 2048
+
+
+def new_fake_mode(**settings: Any) -> FakeTensorMode:
+    """All fake modes share one cache of answers, which torch never trims."""
+    if len(FakeTensorMode.cache) > FAKE_ANSWERS_KEPT:
+        FakeTensorMode.cache.clear()
+    return FakeTensorMode(**settings)
+
 
 # Nested containers
 
