@@ -294,6 +294,13 @@ def test_requests_are_corrected_as_on_the_card():
     assert torch_npu.get_npu_format(wide) is Format.FRACTAL_NZ_C0_16
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_window_of_a_flat_storage_is_cast_with_no_warning():
+    flat = torch.arange(9.0, device="npu")
+    tiles = torch_npu.npu_format_cast(flat.unfold(0, 4, 1), 29)
+    assert torch_npu.get_npu_format(tiles) is Format.FRACTAL_NZ and tiles.tolist() == flat.unfold(0, 4, 1).tolist()
+
+
 def test_a_program_can_turn_private_formats_off(monkeypatch):
     monkeypatch.setattr(options, "internal_format_refused", lambda: True)
     with pytest.warns(UserWarning, match="allow_internal_format"):

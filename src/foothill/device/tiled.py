@@ -80,6 +80,8 @@ def convert(tensor: Tensor, name: Format) -> Tensor:
             set_record(tensor, record._replace(format=corrected(name, record.sizes)))
             return tensor
     shape = _storage_shape(tensor, record)
+    if shape is not None and len(shape) < 2 and base_format(name) is Format.ND:
+        shape = None  # the view's own shape may do, so it is too early to warn
     if shape is None or not tensor.numel() or corrected(name, shape) not in TILINGS:
         with internal(HiddenFrom.RULES):
             tensor = tensor.clone(memory_format=torch.contiguous_format)
