@@ -97,7 +97,7 @@ class TorchWriter(Writer):
             f"{x}.{self.pick('argmax', 'argmin')}({axis})",
             f"{x}.max({axis})[{self.pick('0', '1')}]",
             f"{x}.sign().prod({axis})",
-            f"{x}.gather({axis}, ({self.y} > 0).long())",
+            f"{x}.gather({axis}, ({self.y} > 0).long() % torch.atleast_1d({x}).shape[{axis}])",
         )
 
     def move(self) -> str:
