@@ -1,9 +1,11 @@
-"""Peak memory of long attention, and of a compiled training step. It needs foothill's `bench` extra."""
+"""Peak memory of long attention, and of compiled models. It needs foothill's `bench` extra."""
 
 import ctypes
 import gc
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,21 +46,36 @@ def _attention_row(tokens: int) -> list[str]:
     return [str(tokens), *map(_megabytes, (*growths, 4 * HEADS * tokens**2))]
 
 
-def _training_row(texts: int) -> list[str]:
-    from benchmarks import _zoo
-
+def _weights_and_peaks(model: torch.nn.Module, step: Callable[[Any], object]) -> list[str]:
+    """The peaks are those of `step` on the model as it is, and compiled."""
     torch.compiler.reset()
-    model, inputs = _zoo.training()
-    model, inputs = model.eval().npu(), [torch.cat([tensor] * (texts // len(tensor))).npu() for tensor in inputs]
     counts = [sum(parameter.nbytes for parameter in model.parameters())]
     for forward in (model, torch.compile(model, backend=MindieSDBackend(), fullgraph=True)):
         gc.collect()
         torch.npu.reset_peak_memory_stats()
         for _ in range(2):
-            forward(*inputs).backward()
+            step(forward)
             model.zero_grad()
         counts.append(torch.npu.max_memory_allocated())
-    return [str(texts), *map(_megabytes, counts)]
+    return list(map(_megabytes, counts))
+
+
+@torch.no_grad()
+def _unet_row(dtype: torch.dtype) -> list[str]:
+    from benchmarks import _zoo
+
+    model, (image, time) = _zoo.unet()
+    inputs = image.to("npu", dtype), time.npu()
+    peaks = _weights_and_peaks(model.eval().to("npu", dtype), lambda forward: forward(*inputs))
+    return [str(dtype).removeprefix("torch."), *peaks]
+
+
+def _training_row(texts: int) -> list[str]:
+    from benchmarks import _zoo
+
+    model, inputs = _zoo.training()
+    model, inputs = model.eval().npu(), [torch.cat([tensor] * (texts // len(tensor))).npu() for tensor in inputs]
+    return [str(texts), *_weights_and_peaks(model, lambda forward: forward(*inputs).backward())]
 
 
 def main() -> None:
@@ -69,3 +86,6 @@ def main() -> None:
     if selected(title := "BERT training step: peak memory of the device"):
         print(f"\n## {title}\n")
         print_table([["texts of 64 tokens", "weights", "eager", "compiled"], *map(_training_row, (8, 64))])
+    if selected(title := "DDPM UNet: peak memory of the device"):
+        print(f"\n## {title}\n")
+        print_table([["type", "weights", "eager", "compiled"], *map(_unet_row, (torch.float32, torch.float16))])
