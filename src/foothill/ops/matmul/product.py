@@ -25,7 +25,7 @@ TASK_DEPTH = 4096  # where the result is too small to share among threads
 FEWEST_LINES, TASK_LINE_ELEMENTS = 16, 128 << 10
 
 # In the time of one product of two elements: to bring an element of an operand into a task.
-STAGING_COST, PACKING_COST, STREAMING_COST = 4, 16, 4
+STAGING_COST, TRANSPOSING_COST, PACKING_COST, STREAMING_COST = 4, 32, 16, 4
 
 
 class Blocking(NamedTuple):
@@ -74,11 +74,16 @@ def inner_products(
     for batch, rows, columns in tl.parallel(batches, tl.Blocks(height, together), tl.Blocks(width, task_columns)):
         near = staged(left[batch, rows], torch.float32)
         factors = [near[tl.minimum(row, rows.length - 1)].load() for row in range(together)]
-        lines = right[batch, : near.shape[1], columns].permute(1, 0).load(streams=True)
-        sums = [(lines * factor).sum(1) for factor in factors]
+        lines = right[batch, : near.shape[1], columns].permute(1, 0)
+        # Several long rows leave the first cache, so each load of them serves a line from both halves of the task.
+        length = tl.ceil_div(columns.length, 2) if together > 2 else columns.length
+        shares = [tl.Span(0, length), tl.Span(columns.length - length, length)][: 1 + (together > 2)]
+        loaded = [lines[share].load(streams=True) for share in shares]
+        sums = [[(part * factor).sum(1) for part in loaded] for factor in factors]
         totals = tl.local(torch.float32, (together, columns.length))
-        for target, value in zip(totals.unbind(), sums, strict=True):
-            target.store(value)
+        for target, values in zip(totals.unbind(), sums, strict=True):
+            for share, value in zip(shares, values, strict=True):
+                target[share].store(value)
         finish(totals[: rows.length].load(), result, (batch, rows, columns), function)
 
 
@@ -150,8 +155,8 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     else:
         in_place = in_place and _is_nearby(right)
     packs = not (in_place or keeps_packed)
-    stages = left.dtype != left_type or left.strides[2] != 1
-    blocking = choose_blocking((batches, rows, columns, depth), step_depth, form, stages, packs)
+    staging = TRANSPOSING_COST if left.strides[2] != 1 else STAGING_COST if left.dtype != left_type else 0
+    blocking = choose_blocking((batches, rows, columns, depth), step_depth, form, staging, packs)
     factor = _kept_panels(tape, right) if keeps_packed else right
     # Rows that fill no whole vector are stored faster as one run.
     joins_rows = is_float and columns < THIN_COLUMNS <= rows and result.is_plain and result.out.is_contiguous()
@@ -178,14 +183,15 @@ def _kept_panels(tape: TapeBuilder, right: View) -> View:
     return packed.expand((batches, *packed.shape[1:]))
 
 
-def choose_blocking(sizes: Sequence[int], step_depth: int, form: tl.PanelFormat, stages: bool, packs: bool) -> Blocking:
+def choose_blocking(sizes: Sequence[int], step_depth: int, form: tl.PanelFormat, staging: int, packs: bool) -> Blocking:
+    """`staging` is the cost of copying an element of the left operand, or 0 if it is read in place."""
     batches, rows, columns, depth = sizes
     tallest = min(max(LEFT_BYTES // max(depth * form.left.itemsize, 1), 32 * form.rows), MOST_ROWS)
-    costs = STAGING_COST if stages else 1, PACKING_COST if packs else STREAMING_COST
+    costs = staging or 1, PACKING_COST if packs else STREAMING_COST
     task_rows, task_columns = share_out(batches, (rows, columns), (form.rows, form.width), tallest, costs)
     fitting = STEP_ELEMENTS // max(step_depth, min(task_rows, rows)) // form.width * form.width
     step_columns = even_block(task_columns, max(fitting, form.width), form.width)
-    return Blocking(task_rows, task_columns if stages else step_columns, step_columns, step_depth)
+    return Blocking(task_rows, task_columns if staging else step_columns, step_columns, step_depth)
 
 
 def share_out(
