@@ -184,4 +184,6 @@ def main() -> None:
                 q, q, q, input_layout="BSND", actual_seq_lengths_kv=[1]
             ),
         }
+        for call in calls.values():
+            call()  # else making its plan would count towards the number of repeats
         print("\nA call on 16 elements:", ", ".join(f"{name} {duration(t)}" for name, t in measure(calls).items()))
