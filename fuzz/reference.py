@@ -38,6 +38,10 @@ def on_cpu(program: Program, in_float64: bool = False, noise: str | None = None)
     return program.results(tuple(values[name] for name in program.outputs), inputs)
 
 
+def _differs(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    return (got != want) & ~(got.isnan() & want.isnan())
+
+
 def _largest(value: torch.Tensor) -> float:
     return value.detach().float().nan_to_num(0, 0, 0).abs().max().item() if value.numel() else 0.0
 
@@ -58,18 +62,24 @@ class Reference:
     def _in_float64(self) -> list[Results]:
         return [on_cpu(self._program, True, noise) for noise in (None, "random", "upwards")]
 
+    @functools.cached_property
+    def _without_onednn(self) -> Results:
+        """Its bfloat16 convolution pads the filter with zeros, which spreads an infinity as NaN."""
+        with torch.backends.mkldnn.flags(enabled=False):
+            return on_cpu(self._program)
+
     def difference(self, name: str, got: torch.Tensor) -> str | None:
         want = self.results[name]
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"{name} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
         if torch.equal(got, want):
             return None
-        wrong = (got != want) & ~(got.isnan() & want.isnan())
+        wrong = _differs(got, want)
         if is_rounded(name):
             wrong &= ~((got.float() - want.float()).abs() <= _rounding_error(want, []))
             if wrong.any():
                 wrong &= ~self._is_near_float64(name, got)
-        if not wrong.any():
+        if not wrong.any() or not _differs(got, self._without_onednn[name]).any():
             return None
         first = tuple(wrong.nonzero()[0].tolist())
         precise = f" ({self._in_float64[0][name][first].item()} in float64)" if is_rounded(name) else ""
