@@ -43,3 +43,17 @@ def test_a_graph_works_out_indices_only_if_they_are_read(indices):
         got = torch.compile(pool, backend=MindieSDBackend())(x.npu())
     assert ("max_pool" in {event.name for event in profile.function_events}) != indices
     torch.testing.assert_close(got, pool(x), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_pooling_between_convolutions_stays_channels_last(batch):
+    def layers(x, weight):
+        return functional.conv2d(functional.max_pool2d(functional.conv2d(x, weight).relu(), 2), weight)
+
+    x, weight = (torch.randint(-3, 4, shape).float() for shape in [(batch, 16, 9, 9), (16, 16, 1, 1)])
+    tensors = x.contiguous(memory_format=torch.channels_last).npu(), weight.npu()
+    compiled = torch.compile(layers, backend=MindieSDBackend(), dynamic=False)
+    assert torch.equal(compiled(*tensors).cpu(), layers(x, weight))
+    with torch.autograd.profiler.profile() as profile:
+        compiled(*tensors)
+    assert not {"fused", "copy_tiles", "aten::copy_"} & {event.name for event in profile.function_events}

@@ -16,6 +16,8 @@ def restrided(tensor: Strided, strides: Ints) -> tuple[Ints, int] | None:
     if found is None:
         return None
     # Axes of size 1 get the strides of a dense tensor, by which torch recognises a layout.
+    if tensor.ndim == 4 and same(tensor.shape, found[0], channels_last(tensor.shape)):
+        return channels_last(tensor.shape), found[1]
     return tuple(step or (1 if size == 1 else 0) for size, step in zip(tensor.shape, found[0], strict=True)), found[1]
 
 
