@@ -241,6 +241,8 @@ def test_torchs_fused_transformer_layer_multiplies_float16_as_float32():
         lambda x, hidden: layer.self_attn(x, x, x, key_padding_mask=hidden),
         lambda x, _: layer.self_attn(x, x, x, need_weights=False)[0],
     ]
+    if torch.__version__ < "2.13":  # it has no shape function for the whole layer, which so stays in float16
+        del calls[0]
     expected = [torch.utils._pytree.tree_map(torch.Tensor.half, call(x.float(), hidden)) for call in calls]
     layer.half().npu()
     got = [call(x.npu(), hidden.npu()) for call in calls]
