@@ -101,6 +101,19 @@ def test_aclgraph_only_gives_the_bits_of_eager(dtype, tapes, monkeypatch):
     assert len(tapes) == 1
 
 
+def test_unfused_training_takes_strides_that_aot_autograd_did_not_expect(tapes, monkeypatch):
+    def gradient(function, x):
+        return torch.autograd.grad(function(x.requires_grad_()).sin().sum(), x)[0]
+
+    def function(x):
+        return F.group_norm(torch.arange(1, 3, device=x.device) / (x.square() + 1), 2)
+
+    monkeypatch.setattr(CompilationConfig, "aclgraph_only", True)
+    x = torch.randn(5, 2, 1, 4).permute(2, 3, 0, 1)
+    assert_close(gradient(compiled(function), x.npu()), gradient(function, x.double()), 1e-4)
+    assert "aten.native_group_norm.default" in names(tapes[0])
+
+
 def test_training_matches_float64(tapes):
     model, x = nn.Sequential(nn.BatchNorm2d(8), Block()), torch.randn(2, 8, 6, 6)
     on_npu, wide = copy.deepcopy(model).npu(), model.double()

@@ -23,6 +23,7 @@ from foothill.runtime.internals import (
     is_wrapper_subclass,
     partitioners,
     preserving_dispatch_keys,
+    suggest_memory_format,
 )
 from foothill.runtime.replay import Selector, resolve_device
 
@@ -55,10 +56,7 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
     from functorch.compile import make_boxed_func
 
     def compile_functional(graph: fx.GraphModule, _: Any, trains: bool = True, in_stages: bool = False) -> Runner:
-        for node in graph.graph.nodes:  # the strides that AOTAutograd assumed may not be the real ones
-            if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-                node.target = torch.ops.aten.reshape.default
-        graph.recompile()
+        _allow_any_strides(graph, options)
         starts = stage_starts(graph.graph) if in_stages else ()
         run = _compile(graph, device, dataclasses.replace(options, trains=trains), autocast=False, starts=starts)
         return _boxed(run) if starts else make_boxed_func(run)
@@ -78,6 +76,27 @@ def _boxed(takes_list: Runner) -> Runner:
     marked: Any = functools.partial(takes_list)
     marked._boxed_call = True
     return marked
+
+
+def _allow_any_strides(module: fx.GraphModule, options: Options) -> None:
+    """The strides that AOTAutograd assumed may not be the real ones."""
+    aten = torch.ops.aten
+    replacements: dict[Any, Any] = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default)
+    if not options.fuse:  # fused, they take any layout
+        replacements[aten.native_group_norm.default] = _group_norm
+        replacements[aten.native_group_norm_backward.default] = _group_norm_backward
+    for node in module.graph.nodes:
+        node.target = replacements.get(node.target, node.target)
+    module.recompile()
+
+
+def _group_norm(x: torch.Tensor, *others: Any) -> Any:
+    return torch.ops.aten.native_group_norm.default(x.contiguous(memory_format=suggest_memory_format(x)), *others)
+
+
+def _group_norm_backward(gradient: torch.Tensor, x: torch.Tensor, *others: Any) -> Any:
+    gradient, x = (tensor.contiguous(memory_format=suggest_memory_format(x)) for tensor in (gradient, x))
+    return torch.ops.aten.native_group_norm_backward.default(gradient, x, *others)
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
