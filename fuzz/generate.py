@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import random
 
 import torch
@@ -121,6 +122,9 @@ def _can_be_judged(line: str, result: torch.Tensor | None, values: dict[str, tor
         return False
     if not is_rounded(name):
         return _is_exact(result)
+    if "interpolate" in line and not values[operands[0]].isfinite().all():
+        # On an axis that keeps its size torch adds zero times a value, and so turns an infinity into NaN.
+        return not is_rounded(operands[0]) and all(map(operator.ne, result.shape[2:], values[operands[0]].shape[2:]))
     # Beside an infinity, it matters whether a rounded value is exactly zero.
     is_stable = not any(map(is_rounded, operands)) or all(_is_moderate(values[other]) for other in operands)
     return is_stable and result.is_floating_point()
