@@ -4,6 +4,7 @@ A call that is small, unusual or wrong is left to torch, which words any error.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from foothill.runtime.tape import TapeBuilder, View
 
 aten = torch.ops.aten
 SMALLEST = 65_536  # elements; a plan takes about a millisecond to make, which a smaller call is slow to earn back
+LARGEST = 1 << 60  # elements; the bytes of a larger result may not be countable
 
 _QUICKER_IN_ANY_TYPE = (
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._softmax.default, aten._log_softmax.default),
@@ -43,7 +45,7 @@ def _lower(op: OpOverload, dtypes: Sequence[torch.dtype], tape: TapeBuilder, *ar
     if not isinstance(x, View) or x.dtype not in dtypes or x.numel < SMALLEST:
         return NotImplemented
     layouts = usual_results(op, replace(args, View, lambda v: Layout(v.dtype, v.shape, v.strides, 0)), kwargs)
-    if layouts is None:
+    if layouts is None or math.prod(layouts[0].shape) > LARGEST:
         return NotImplemented
     since = Node().position
     values = DECOMPOSITIONS[op](layouts[0], *replace(args, View, lambda view: node_of(view).whole()), **kwargs)

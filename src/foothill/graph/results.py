@@ -142,7 +142,7 @@ def _folded(
 def _spread(
     x: Layout, axes: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
 ) -> Layouts:
-    return _folded(x, axes, keepdim)
+    return None if isinstance(correction, complex) else _folded(x, axes, keepdim)
 
 
 @_describes(aten.linalg_vector_norm.default)
@@ -162,7 +162,7 @@ def _are_axes(x: Layout, axes: Sequence[int]) -> bool:
 
 @_describes(aten.flip.default)
 def _flip(x: Layout, axes: Sequence[int]) -> Layouts:
-    return _pointwise(x) if _are_axes(x, axes) else None
+    return [x._replace(offset=0)] if is_dense(x.shape, x.strides) and _are_axes(x, axes) else None
 
 
 @_describes(aten.roll.default)

@@ -161,7 +161,7 @@ def wide_moments(x: Strided, axes: Axes, freedom: float) -> tuple[Strided, Strid
 @decomposes(aten.var_mean.correction)
 def _var_mean(out: Layout, x: Strided, axes: Axes, correction: float | None, keepdim: bool) -> Any:
     freedom = count_of(x, axes) - (1 if correction is None else correction)
-    if freedom <= 0 or x.dtype == torch.float64:  # torch warns of the first, and no type is wider than the second
+    if not freedom > 0 or x.dtype == torch.float64:  # torch warns of the first, and no type is wider than the second
         return NotImplemented
     return wide_moments(x, axes, freedom)
 
@@ -181,9 +181,9 @@ def _std(*args: Any, **kwargs: Any) -> Any:
 @decomposes(aten.linalg_vector_norm.default)
 def _vector_norm(out: Layout, x: Strided, order: float, axes: Axes, keepdim: bool, dtype: Any) -> Any:
     wide = compute_type(out.dtype)
-    if order == 2:
+    if order == 2 and count_of(x, axes) != 1:  # torch does not square a single element, which might leave the range
         return apply(tl.sqrt, sum_of_squares(x.to(out.dtype), axes), dtype=wide, is_costly=True)
-    if order in (1, math.inf):
+    if order in (1, 2, math.inf):
         return reduce("sum" if order == 1 else "max", apply(abs, x, dtype=wide), axes)
     return NotImplemented
 
