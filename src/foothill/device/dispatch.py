@@ -25,7 +25,7 @@ from foothill.runtime.internals import (
 from foothill.runtime.locks import fork_safe_lock
 from foothill.runtime.plans import CUSTOM_OPERATORS, Plan, Route, Trait
 from foothill.runtime.program import load_program
-from foothill.runtime.schemas import from_glue, leaves, operator_named, written_positions
+from foothill.runtime.schemas import from_glue, operator_named, tensors_in, written_positions
 
 # Their CPU kernels only rearrange sizes, strides and storages.
 _METADATA_ONLY = {
@@ -93,7 +93,7 @@ def forget_plans() -> None:
 def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan | None:
     """The plan that an eager call runs, or None if it has none."""
     _register_lowerings()
-    tensors = _tensors(args, kwargs)
+    tensors = tensors_in(args, kwargs)
     if any(tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor) for tensor in tensors):
         return None
     if op in (copies.CLONE, copies.COPY):
@@ -104,10 +104,6 @@ def plan_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
             return None
         return plans.make_plan(op, lowering, args, kwargs)
     return plans.make_plan(op, LOWERINGS[op], args, kwargs) if op in LOWERINGS else None
-
-
-def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return [item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)]
 
 
 @functools.cache

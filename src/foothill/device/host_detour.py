@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from foothill.runtime.internals import OpOverload, tree_map_only
-from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.schemas import in_order, tensors_in, written_arguments
 
 
 def run_on_host(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = {id(item): item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)}
+    tensors = {id(item): item for item in tensors_in(args, kwargs)}
     devices = {tensor.device for tensor in tensors.values() if tensor.ndim or not tensor.is_cpu}
     if len(devices) != 1:
         listed = " and ".join(sorted(map(str, devices))) or "none"

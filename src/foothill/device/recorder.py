@@ -34,7 +34,7 @@ from foothill.runtime.out_variants import writing_in_place
 from foothill.runtime.plans import outside_the_call
 from foothill.runtime.program import written_views
 from foothill.runtime.replay import Replay
-from foothill.runtime.schemas import in_order, leaves, touches_every_element, written_arguments
+from foothill.runtime.schemas import in_order, tensors_in, touches_every_element, written_arguments
 from foothill.runtime.storage import is_tiled, write_count
 from foothill.runtime.tape import AtenCall, Slot, SlotKind, Step, Tape, TapeBuilder, Touch, View, may_overlap
 
@@ -104,11 +104,11 @@ class Recorder:
         else:
             written = written_arguments(call, in_order(call, args, kwargs))
             result = self._add_operator(call, args, kwargs, written)
-            for tensor in _tensors(args, kwargs) if touches_every_element(call) else ():
+            for tensor in tensors_in(args, kwargs) if touches_every_element(call) else ():
                 is_written = any(tensor is target for target in written)
                 self._note_touch(tensor, Touch.WRITES_ALL if is_written else Touch.READS_ALL)
-        given = {identity_of(tensor.untyped_storage()) for tensor in _tensors(args, kwargs)}
-        for tensor in _tensors((result,), {}):
+        given = {identity_of(tensor.untyped_storage()) for tensor in tensors_in(args, kwargs)}
+        for tensor in tensors_in((result,), {}):
             if identity_of(tensor.untyped_storage()) not in given:
                 self._note_touch(tensor, Touch.WRITES_ALL)
         return result
@@ -121,7 +121,7 @@ class Recorder:
         if any(tensor.is_conj() or tensor.is_neg() for tensor in written):
             raise NotImplementedError("foothill cannot capture a write to a lazily conjugated or negated tensor")
         args, kwargs = tree_map_only(torch.Tensor, self._resolved, (args, kwargs))
-        tensors = _tensors(args, kwargs)
+        tensors = tensors_in(args, kwargs)
         if call.overloadpacket in _OVERWRITE and not _overlap(written, tensors):
             self._note_overwritten(args[0])
         plain = not _overlap(written, tensors) and not any(map(is_tiled, tensors))
@@ -294,10 +294,6 @@ class Recorder:
             raise HostNeedsValues from None
         except NoFakeKernel:
             raise NotImplementedError(f"{op.name()} cannot be captured until it has a fake kernel") from None
-
-
-def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return [item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)]
 
 
 def _fills_storage(tensor: torch.Tensor) -> bool:

@@ -29,7 +29,7 @@ from foothill.runtime.glue import native
 from foothill.runtime.interception import HiddenFrom, internal
 from foothill.runtime.internals import OpOverload, identity_of, is_zero_tensor, schema_of
 from foothill.runtime.locks import fork_safe_lock
-from foothill.runtime.schemas import in_order, leaves, written_arguments
+from foothill.runtime.schemas import in_order, tensors_in, written_arguments
 from foothill.runtime.storage import is_tiled, mark_written
 from foothill.runtime.tape import dense_strides
 
@@ -213,7 +213,7 @@ def _write_back(owner: Tensor, plain_bytes: Tensor, written: Sequence[tuple[Tens
 
 
 def any_tiled(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(item, Tensor) and is_tiled(item) for item in leaves((args, *kwargs.values())))
+    return any(map(is_tiled, tensors_in(args, kwargs)))
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:

@@ -104,6 +104,10 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    return [item for item in leaves((args, *kwargs.values())) if isinstance(item, torch.Tensor)]
+
+
 def touches_values(op: OpOverload) -> bool:
     """False if it takes its tensors only for their shapes, types and places."""
     name = packet_name(op)
