@@ -56,6 +56,8 @@ def test_softmax_from_half_to_float(function):
     torch.testing.assert_close(got.cpu(), want.float())
     (grad,), (exact_grad,) = torch.autograd.grad(got, leaf, dy.npu()), torch.autograd.grad(want, exact, dy.double())
     torch.testing.assert_close(grad.cpu(), exact_grad.half())
+    with pytest.raises(IndexError, match="out of range"):
+        function(leaf, 2, True)
 
 
 @pytest.mark.parametrize("parameters", [torch.bfloat16, torch.float32])

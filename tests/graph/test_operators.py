@@ -216,6 +216,7 @@ def test_empty_tensors_and_reinterpreted_bytes(fuse):
         (lambda x: x.select_scatter(x[0], 0, 7), "out of range"),
         (lambda x: x.select_scatter(x[0], 0, -5), "out of range"),
         (lambda x: x.select_scatter(x[:2].flatten(), 0, 3), "size equal to the slice"),
+        (lambda x: x.softmax(2), "out of range"),
         (lambda x: x.to(torch.uint8).clamp(max=300), "overflow"),
         (lambda x: x.int().clamp(-(2**40), 5), "overflow"),
     ],

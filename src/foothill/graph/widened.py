@@ -19,7 +19,7 @@ _OPERATORS = (
     *(aten._cdist_forward.default, aten._cdist_backward.default, aten._pdist_forward.default),
     *(aten._upsample_bilinear2d_aa.default, aten._upsample_bilinear2d_aa_backward.default),
     *(aten._upsample_bicubic2d_aa.default, aten._upsample_bicubic2d_aa_backward.default),
-    *(aten.multilabel_margin_loss_forward.default, aten.multilabel_margin_loss_backward.default),
+    aten.multilabel_margin_loss_forward.default,
     # The CPU rounds these after every step.
     *(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default, aten.slow_conv_transpose2d.default),
     *(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default),

@@ -151,7 +151,8 @@ def _reciprocal_or_zero(x: Tile) -> Tile:
 
 @decomposes(aten._softmax.default)
 def _softmax(out: Layout, x: Strided, axis: int, half_to_float: bool) -> Any:
-    if out.dtype == torch.float64:
+    rank = max(x.ndim, 1)
+    if out.dtype == torch.float64 or not -rank <= axis < rank:  # torch checks this axis only when it has values
         return NotImplemented
     weights = _costly(_exp_of_difference, x, reduce("max", x, axis))
     return weights * _costly(_reciprocal, reduce("sum", weights, axis))
