@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import random
 
 import pytest
@@ -111,6 +113,25 @@ def test_the_number_of_threads_changes_no_bit(rows, monkeypatch):
         return Replay(tape.finish([outputs.out]), "cpu")(*tensors)[0]
 
     assert torch.equal(result(1), result(4))
+
+
+def before_unreadable_memory(tensor):
+    room = 1 << 20
+    memory = torch.frombuffer(mmap.mmap(-1, 2 * room), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + room), ctypes.c_size_t(room), 0) == 0
+    return memory[room - tensor.nbytes : room].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(("rows", "before"), [(5000, 10), (70, -900)])
+def test_rows_whose_band_starts_after_the_last_key_read_none(rows, before):
+    tensors = [before_unreadable_memory(torch.randn(1, 1, count, 16)) for count in (rows, 65, 65)]
+    tape = TapeBuilder()
+    views = [tape.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
+    outputs = Outputs(tape.empty(torch.float32, views[0].shape), None, tape.empty(torch.float32, (1, 1, rows)))
+    attend(tape, Problem(*views, None, 0.25, before=before), outputs)
+    bias = torch.full((rows, 65), -torch.inf).tril(-before - 1)
+    want = reference(*(tensor.double() for tensor in tensors), bias)
+    torch.testing.assert_close(Replay(tape.finish([outputs.out]), "cpu")(*tensors)[0], want.float())
 
 
 def test_memory_grows_with_the_length_and_no_faster():

@@ -73,7 +73,7 @@ def overlap(first: tl.Span, second: tl.Span) -> tl.Span:
 
 
 def _clipped(start: tl.Size, stop: tl.Size, size: tl.Size) -> tl.Span:
-    first = tl.maximum(start, 0)
+    first = tl.minimum(tl.maximum(start, 0), size)
     return tl.Span(first, tl.maximum(tl.minimum(stop, size) - first, 0))
 
 
