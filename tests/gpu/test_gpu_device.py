@@ -169,8 +169,9 @@ def test_fused_operators_run_triton_kernels(kernels_run):
     assert "torch:foothill::launch_triton" in kernels_run
 
 
-def test_the_cards_attention_operator():
-    q, k, v = (torch.randn(1, 2, 20, 16).half().npu().requires_grad_() for _ in range(3))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_cards_attention_operator(dtype):
+    q, k, v = (torch.randn(1, 2, 20, 16).to(dtype).npu().requires_grad_() for _ in range(3))
     out = torch_npu.npu_fusion_attention(q, k, v, 2, "BNSD", scale=0.25)[0]
     wide = [x.detach().cpu().double().requires_grad_() for x in (q, k, v)]
     expected = F.scaled_dot_product_attention(*wide)

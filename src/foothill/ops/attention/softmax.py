@@ -37,7 +37,7 @@ class Softmax(NamedTuple):
         shift = self._raise_to(tl.where(first > second, first, second).max(0), key_axis=0)
         for half in (even, odd):
             half.store(tl.exp2((half.load() - shift) * self.rate))
-        weights = tl.Panels.of_pairs(even.load(), odd.load()) if values.dtype == torch.bfloat16 else None
+        weights = tl.Panels.of_pairs(even.load(), odd.load()) if tl.panel_format(values.dtype).group > 1 else None
         self.total.store(self.total.load() + (even.load() + odd.load()).sum(0))
         self.blend.store(tl.dot(values.load(), weights or scores.load(), self.blend.load()))
 
