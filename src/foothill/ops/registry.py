@@ -23,7 +23,7 @@ LOWERINGS: dict[OpOverload, Lowering] = {}
 COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 # Lowerings with one result that also take the keywords `out` and `epilogue`, which only a fusing graph passes. `out` is
-# where the result goes: it has the result's shape, but any dense strides and any type.
+# where the result goes: it has the result's shape, but any type, and any strides that do not overlap.
 TAKES_EPILOGUE: set[OpOverload] = set()
 
 # These kernels are blocked for a CPU's caches. On a GPU, torch reaches cuBLAS, cuDNN and its flash attention instead.
