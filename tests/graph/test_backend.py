@@ -345,3 +345,15 @@ def test_a_backward_graph_in_stages_takes_new_sizes(tapes):
         x = torch.randn(rows, 512).npu()
         assert_close(*(torch.autograd.grad(call(x).mean(), parameters) for call in (forward, model)))
     assert len(tapes) > 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_any_backward_pass_may_retain_the_graph(dynamic, tapes):
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(512, 512), nn.Tanh()))).npu()
+    forward, parameters, x = compiled(model, dynamic=dynamic), list(model.parameters()), torch.randn(600, 512).npu()
+    want = torch.autograd.grad(model(x).mean(), parameters)
+    for retains in ([False], [True, True, False]):
+        loss = forward(x).mean()
+        for retain in retains:
+            assert_close(torch.autograd.grad(loss, parameters, retain_graph=retain), want)
+    assert len(tapes) > 2, "the backward graph has stages"

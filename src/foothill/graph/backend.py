@@ -18,6 +18,7 @@ from foothill.graph.trace import CPU, find, is_plain
 from foothill.runtime.garbage import collector_paused
 from foothill.runtime.internals import (
     aot_autograd,
+    donate_no_buffers,
     forget_compiled_code,
     is_view,
     is_wrapper_subclass,
@@ -61,8 +62,12 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
         run = _compile(graph, device, dataclasses.replace(options, trains=trains), autocast=False, starts=starts)
         return _boxed(run) if starts else make_boxed_func(run)
 
+    def compile_forward(graph: fx.GraphModule, inputs: Any) -> Runner:
+        donate_no_buffers()  # or `retain_graph` is refused, unless it comes with the call that compiles the backward
+        return compile_functional(graph, inputs)
+
     compiler = aot_autograd(
-        fw_compiler=compile_functional,
+        fw_compiler=compile_forward,
         bw_compiler=functools.partial(compile_functional, in_stages=True),
         inference_compiler=functools.partial(compile_functional, trains=False),
         partition_fn=_partition,

@@ -183,6 +183,15 @@ def aot_autograd(**settings: Any) -> Callable[..., Any]:
     return common.aot_autograd(**settings)
 
 
+def donate_no_buffers() -> None:
+    """While AOTAutograd compiles a forward graph: say that its backward graph overwrites no saved tensor."""
+    from torch._guards import TracingContext
+
+    context = TracingContext.try_get()
+    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs.clear()  # in place, since the check at run time may hold another owner
+
+
 def partitioners() -> Any:
     from torch._functorch import partitioners
 
