@@ -183,7 +183,7 @@ def test_epilogue_and_weights_that_stay_packed(weight_shape, stride, transposed,
         (torch.float32, (3, 40, 7, 5), 40, [1, 2], 4e-6),
         (torch.float32, (3, 40, 6, 4), 40, [1, 2], 1e-6),  # squares of 2×2
         (torch.float16, (2, 40, 21, 23), 40, [2, 1], 2**-11),
-        (torch.bfloat16, (2, 40, 21, 23), 40, [2, 1], 2**-8),
+        (torch.bfloat16, (2, 80, 21, 23), 80, [2, 1], 2**-8),
     ],
 )
 def test_winograd_stays_within_the_error_bound(dtype, x_shape, outputs, padding, bound):

@@ -32,7 +32,7 @@ MANY_SQUARES = 512  # from here up, the filters are evaluated once for all tasks
 
 # In the time of one product of two elements: to transform an input or an output, to evaluate a filter at a point, and
 # to bring four bytes of the weight from main memory.
-TRANSFORM_COST, FILTER_COST, FETCH_COST = 10, 6, 22
+TRANSFORM_COST, FILTER_COST, FETCH_COST = 10, 10, 22
 
 
 def _evaluate(inputs: Sequence[tl.Tile]) -> list[tl.Tile]:

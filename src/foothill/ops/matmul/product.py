@@ -160,8 +160,8 @@ def product(tape: TapeBuilder, left: View, right: View, result: Result) -> None:
     factor = _kept_panels(tape, right) if keeps_packed else right
     # Rows that fill no whole vector are stored faster as one run.
     joins_rows = is_float and columns < THIN_COLUMNS <= rows and result.is_plain and result.out.is_contiguous()
-    constants = {"left_type": left_type, "packs": packs, "joins_rows": joins_rows, "function": result.function}
-    matmul.launch(tape, left, factor, result.arguments(), blocking, **constants)
+    options = {"left_type": left_type, "packs": packs, "joins_rows": joins_rows, "function": result.function}
+    matmul.launch(tape, left, factor, result.arguments(), blocking, **options)
 
 
 def _transposed(view: View) -> View:
