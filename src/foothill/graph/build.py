@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from foothill.graph import strides
-from foothill.graph.decompose import DECOMPOSITIONS
+from foothill.graph.decompose import DECOMPOSITIONS, FLOATS_ONLY
 from foothill.graph.nodes import Assembly, Extern, Given, Map, Node, Result, Strided, Write, copy
 from foothill.graph.options import Options
 from foothill.graph.results import Layout
@@ -97,6 +97,8 @@ class _Builder:
         op = (_out_of_place(call.op) or call.op) if call.written else call.op
         in_place = op is not call.op
         if op not in DECOMPOSITIONS or (call.written and not in_place):
+            return False
+        if op.overloadpacket in FLOATS_ONLY and not args[0].dtype.is_floating_point:
             return False
         first = call.written[0] if in_place else call.results[0]
         assert first is not None

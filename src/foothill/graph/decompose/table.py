@@ -17,6 +17,12 @@ Decomposition = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Decomposition)
 
 DECOMPOSITIONS: dict[OpOverload, Decomposition] = {}
+# torch's kernels refuse integers for these, though its shape functions may not.
+FLOATS_ONLY = {
+    *(aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.mish, aten.silu, aten.softplus),
+    *(aten.lerp, aten.var, aten.std, aten.var_mean, aten._softmax, aten._log_softmax, aten._adaptive_avg_pool2d),
+    *(aten.native_layer_norm, aten.native_group_norm),
+}
 
 
 def decomposes(*operators: OpOverload) -> Callable[[_Function], _Function]:
