@@ -1,12 +1,13 @@
 """The quick answers about results agree with torch's kernels."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
 from foothill.graph.results import usual_results
-from foothill.graph.shapes import infer
+from foothill.graph.shapes import Number, infer
 from foothill.graph.strides import same
 from foothill.graph.trace import layout_of, replace
 
@@ -83,3 +84,16 @@ def test_a_norms_statistics_have_the_types_of_the_real_call(dtype):
     ):
         inferred = infer(op, tuple(replace(args, torch.Tensor, layout_of)), (), torch.float32, False)
         assert [result.layout.dtype for result in inferred] == [result.dtype for result in op(*args)], op
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4), (2, 3, 4, 5), (1, 3, 1, 5)])
+def test_a_norm_of_any_permutation_gets_the_real_layout(shape):
+    for order, step in itertools.product(itertools.permutations(range(len(shape))), (1, 2)):
+        x = torch.empty_permuted((*shape[:-1], step * shape[-1]), order).fill_(1)[..., ::step]
+        for op, args in (
+            (aten.native_batch_norm.default, (x, None, None, None, None, True, 0.1, 0.5)),
+            (aten.native_layer_norm.default, (x, shape[-1:], None, None, 0.5)),
+        ):
+            key = tuple(Number(float, arg) if type(arg) is float else arg for arg in (layout_of(x), *args[1:]))
+            ours = infer(op, key, (), torch.float32, False)[0].layout
+            assert same(shape, ours.strides, op(*args)[0].stride()), (op, x.stride())

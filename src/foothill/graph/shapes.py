@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foothill.graph.results import Layout, usual_results
-from foothill.runtime.internals import OpOverload, new_fake_mode
+from foothill.runtime.internals import OpOverload, new_fake_mode, suggest_memory_format
 from foothill.runtime.tape import span
 
 aten = torch.ops.aten
@@ -99,18 +99,28 @@ def infer(
             result = op(*thaw(args), **{name: thaw(value) for name, value in kwargs})
         except Exception as error:  # the real call will raise the real error, if there is one
             raise Untraceable(f"the result of {op} is not known without running it: {error}") from error
-        return describe(_with_real_statistics(result, tensors) if op.overloadpacket in _NORMS else result)
+        return describe(_as_real_norm(op, result, tensors) if op.overloadpacket in _NORMS else result)
 
 
-def _with_real_statistics(results: tuple[torch.Tensor, ...], arguments: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """Beside a half input, fake tensors give a norm's statistics other types than the kernels do."""
+def _as_real_norm(op: OpOverload, results: tuple[torch.Tensor, ...], arguments: list[torch.Tensor]) -> Any:
+    """Fake tensors differ from the kernels on a batch norm's layout, and on the types of a half input's statistics."""
     x, *parameters = arguments
     y, centre, spread, *others = results
     if x.is_cpu:
         centre, spread = (statistic.to((parameters or [x])[0].dtype) for statistic in (centre, spread))
+    if x.is_cpu and "batch_norm" in op.name():
+        y = torch.empty_like(y, memory_format=_batch_norm_format(x, parameters))
     if len(others) >= 2:  # the new running statistics
         others[-2:] = (new.to(old.dtype) for new, old in zip(others[-2:], parameters[-2:], strict=True))
     return y, centre, spread, *others
+
+
+def _batch_norm_format(x: torch.Tensor, parameters: list[torch.Tensor]) -> torch.memory_format:
+    if all(parameter.is_contiguous() for parameter in parameters):
+        for candidate in (torch.contiguous_format, torch.channels_last_3d, torch.channels_last):
+            if x.is_contiguous(memory_format=candidate):
+                return candidate
+    return suggest_memory_format(x)
 
 
 def _unwrapped(item: Any) -> Any:
