@@ -37,7 +37,6 @@ def main() -> None:
     print(f"\n## Breadth ({torch.get_num_threads()} threads)\n")
     cells: dict[str, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
     for family, case in _cases():
-        harness.check(case)
         if not harness.settings.check_only:
             for interface, cell in _timed(case).items():
                 cells[family][interface].append(cell)
@@ -92,7 +91,13 @@ def _case(name: str, work: Work, backward: bool) -> Case:
         "captured": _captured(eager),
     }
     # torch's own half-type kernels round as they add, so the bound is loose. The tests hold the tight ones.
-    return Case(name, contenders, tolerance=1e-3 if work.operands[0].dtype == torch.float32 else 0.25)
+    case = Case(name, contenders, tolerance=1e-3 if work.operands[0].dtype == torch.float32 else 0.25)
+    try:
+        harness.check(case)
+    except AssertionError:  # a few of them miss even that, and then float64 decides
+        copies["cpu"] = [tensor.detach().double() if tensor.is_floating_point() else tensor for tensor in copies["cpu"]]
+        harness.check(Case(name, {key: contenders[key] for key in INTERFACES}, call(work.formula, "cpu")()))
+    return case
 
 
 def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:

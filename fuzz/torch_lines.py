@@ -116,7 +116,11 @@ class TorchWriter(Writer):
             f"{x}.index_select({axis}, torch.arange(9, device={x}.device) * 7 % {x}.shape[{axis}])",
             f"{x}.{self.pick('tril', 'triu')}({rng.randint(-1, 1)})",
             f"{x}.select_scatter({y}.select({axis}, 0), {axis}, -1).contiguous()",
-            f"F.pixel_{self.pick('shuffle', 'unshuffle')}({x}, 2).contiguous()",
+            self.pick(  # the reshape is for an empty tensor, whose shape torch's CPU kernel does not change
+                f"F.pixel_shuffle({x}, 2).contiguous()",
+                f"F.pixel_unshuffle({x}, 2).contiguous().reshape(*{x}.shape[:-3], 4 * {x}.shape[-3], "
+                f"{x}.shape[-2] // 2, {x}.shape[-1] // 2)",
+            ),
         )
 
     def write(self) -> str:

@@ -270,3 +270,16 @@ def test_a_value_near_the_limit_does_not_overflow_on_the_way(fuse):
     (normalised, added), _ = fuse(lambda x: (torch.group_norm(x, 2), x.sub(x, alpha=2)), x)
     assert not normalised.any()
     assert torch.equal(added, -x)
+
+
+@pytest.mark.parametrize("row", [2, 3, 8])
+def test_a_sum_over_short_rows_that_cannot_be_joined_stays_accurate(row, fuse):
+    x = torch.full((30_000 // row, row), 1.1)
+    (total,), _ = fuse(lambda x: (x + x.flip(1)).sum(), x)
+    torch.testing.assert_close(total.double(), 2 * x.double().sum(), rtol=1e-5, atol=0)
+
+
+def test_an_empty_tensor_is_unshuffled_to_the_right_shape(fuse):
+    x = torch.ones(0, 3, 4, 6)
+    (fused,), _ = fuse(lambda x: F.pixel_unshuffle(x, 2), x)
+    assert fused.shape == F.pixel_unshuffle(x.npu(), 2).shape == (0, 12, 2, 3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from foothill.runtime.schemas import leaves
 from foothill.runtime.tape import AtenCall, TapeBuilder, View
 
 aten = torch.ops.aten
+# Runs shorter than a vector are added one after another, which is slow and gathers rounding error.
+SHORTEST_RUN, MOST_SHORT_RUNS = 16, 256
 
 
 def lower_trace(tape: TapeBuilder, trace: Trace, inputs: Sequence[View], options: Options) -> Any:
@@ -114,8 +117,7 @@ class _Lowerer:
 
     def _store(self, node: Node, takes_epilogue: bool = True) -> None:
         if isinstance(node, Reduce):
-            (source,) = node.inputs
-            nests = [self._ready_nest(source, node.whole().view(source.shape, (*node.strides, 0)), node.fold)]
+            nests = [self._folding_nest(node)]
         elif isinstance(node, Assembly):
             pieces = [(x, _box(node, start, x.shape)) for x, start in zip(node.inputs, node.starts, strict=True)]
             if self._waiting and self._assemble_in_calls(node, pieces):
@@ -129,6 +131,20 @@ class _Lowerer:
         self._allocate(node, nests)
         if nests and not (isinstance(node, Map) and self._spares_copy(node, nests[0])):
             self._add(nests, node)
+
+    def _folding_nest(self, node: Reduce) -> Nest:
+        """Inlining may cut the folded axis. If its pieces are too short for vectors, the source is stored instead."""
+        (source,) = node.inputs
+        arguments = source, node.whole().view(source.shape, (*node.strides, 0)), node.fold
+        nest = self._ready_nest(*arguments)
+        runs = [size for size, step in zip(nest.sizes, nest.store.strides, strict=True) if not step]
+        if len(runs) < 2 or runs[-1] >= SHORTEST_RUN or math.prod(runs[:-1]) <= MOST_SHORT_RUNS:
+            return nest
+        if source.node.memory is None:
+            source.kept().node.needs.append((source, Need.EAGER))
+            self._store(source.node, takes_epilogue=False)
+        self._as_in_eager(source)
+        return self._ready_nest(*arguments)
 
     def _allocate(self, node: Node, nests: list[Nest]) -> None:
         """Choose the node's layout, and point the nests' stores at it."""
