@@ -149,7 +149,7 @@ class TorchWriter(Writer):
             lambda: f"{fresh(width, depth, depth=depth)} @ {x}.mT",
             lambda: f"{x} @ {fresh(depth, depth=depth)}",
             lambda: f"torch.{added}({fresh(width)}, {x}, {fresh(*outer[:-1], depth, width, depth=depth)}, {scales})",
-            f"{x} @ {self.y}.mT",
+            f"{x} @ {self.y}.to({x}.dtype).mT",  # torch lets the types differ only if there is nothing to multiply
         )
 
     def convolution(self) -> str:

@@ -283,3 +283,9 @@ def test_an_empty_tensor_is_unshuffled_to_the_right_shape(fuse):
     x = torch.ones(0, 3, 4, 6)
     (fused,), _ = fuse(lambda x: F.pixel_unshuffle(x, 2), x)
     assert fused.shape == F.pixel_unshuffle(x.npu(), 2).shape == (0, 12, 2, 3)
+
+
+@pytest.mark.parametrize("length", [16_501, 32_768])
+def test_a_sum_of_equal_costly_terms_stays_accurate(length, fuse):
+    (total,), _ = fuse(lambda x: x.flip(0).expm1().sum(), torch.ones(length))
+    assert total.item() == pytest.approx(length * math.expm1(1), rel=4e-6)

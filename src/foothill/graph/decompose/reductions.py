@@ -20,7 +20,7 @@ Axes = Sequence[int] | int | None
 
 # A longer run is folded in two stages, which bounds the rounding error and gives each thread a share. A column, whose
 # elements are far apart, has one accumulator where a row has many.
-LONGEST_ROW, ROW_PIECE = 32_768, 4096
+LONGEST_ROW, ROW_PIECE = 8192, 4096
 LONGEST_COLUMN, COLUMN_PIECE = 1024, 128
 MANY_SHORT_ROWS = 1024  # elements; neighbours are then combined in pairs, with many rows to a vector
 NARROW, WIDENED = 15, 16  # columns too few to fill a vector, and how many of their rows are then folded as one
