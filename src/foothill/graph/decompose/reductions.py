@@ -82,12 +82,18 @@ def _fold_in_stages(fold: str, x: Strided) -> Strided:
     elif length <= longest:
         return fold_last(fold, x, dtype)
     else:
+        piece = piece if is_column else _even_piece(length)
         count, rest = divmod(length, piece)
         pieces = x.view([*outer, count, piece], [*x.strides[:-1], piece * stride, stride])
         total = _fold_in_stages(fold, fold_last(fold, pieces, dtype))
     if not rest:
         return total
     return apply(_COMBINE[fold], total, fold_last(fold, x.narrow(-1, length - rest, rest), dtype), dtype=dtype)
+
+
+def _even_piece(length: int) -> int:
+    """One that leaves no rest, if there is one, since a second loop over a costly source has it stored."""
+    return next((piece for piece in range(LONGEST_ROW, ROW_PIECE // 4, -1) if length % piece == 0), ROW_PIECE)
 
 
 def mean(x: Strided, axes: Axes) -> Strided:
