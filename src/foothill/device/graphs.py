@@ -20,6 +20,7 @@ from foothill.runtime.schemas import in_order, leaves
 from foothill.runtime.storage import is_tiled
 from foothill.runtime.tape import Tape
 
+_REPLAY = "a graph's replay"
 # The operators whose host arguments `Graph.update` can change.
 _UPDATABLE = {"npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2", "_npu_paged_attention"}
 # Operators that have an aclop kernel, which the card takes when jit is on or an input has an internal format.
@@ -152,10 +153,14 @@ class Graph:
         if self.items is None:
             raise RuntimeError("replay() was called without a preceding successful capture")
         stream = queues.current_stream(self.device)
+        captured.check_alive(self._outside)
+        only = self.items[0] if len(self.items) == 1 else None
+        if isinstance(only, Piece) and stream is self._replayed_on and not queues.any_open():  # the usual replay
+            races.note(_REPLAY, streams.stamp(stream), only.tensors, only.touches)
+            only.run()
+            return
         if stream.is_capturing:
             faults.report(rules.CAPTURE_REPLAY, "a graph cannot be replayed during a capture")
-        captured.check_alive(self._outside)
-        if stream.is_capturing:
             queues.launch(stream, self.items)
             return
         # Nothing shows that the card lets two replays of one graph overlap, so they are taken not to race.
@@ -189,7 +194,7 @@ def _run_noted(work: Stamp, item: Callable[[], Any]) -> None:
     """An item is judged only when it runs, since a wait for an external event may come before it."""
     for part in item.items if isinstance(item, TaskGroup) else (item,):
         if isinstance(part, Piece):
-            races.note("a graph's replay", work, part.tensors, part.touches)
+            races.note(_REPLAY, work, part.tensors, part.touches)
         part()
 
 

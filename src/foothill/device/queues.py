@@ -122,6 +122,11 @@ class Wait:
 Item = Callable[[], Any] | Wait
 
 
+def any_open() -> bool:
+    """Whether any stream's work is being put aside."""
+    return bool(_open)
+
+
 def launch(stream: StreamState, items: Sequence[Item]) -> None:
     """Run the items, or as many as can run now; the rest join the stream's queue."""
     for position, item in enumerate(items):
