@@ -161,6 +161,9 @@ class TorchWriter(Writer):
         padding, dilation = self._numbers(axes, 0, 1, 1, 2), self._numbers(axes, 1, 1, 1, 2)
         if rng.random() < 0.3:  # the usual kind, which may go through Winograd's transforms
             taps, strides, dilation = [3] * axes, [1] * axes, [1] * axes
+        # oneDNN may crash where every window lies wholly in the padding.
+        spans = zip(self.shape[2:], taps, padding, strides, strict=True)
+        self.need(not any(size == count == 1 and border % stride for size, count, border, stride in spans))
         self.rounds = taps == [3, 3] and strides == dilation == [1, 1]
         depth = channels // groups * math.prod(taps)
         self.need(self.tensor.numel() // channels * depth * outputs <= MOST_PRODUCTS)
