@@ -357,3 +357,21 @@ def test_any_backward_pass_may_retain_the_graph(dynamic, tapes):
         for retain in retains:
             assert_close(torch.autograd.grad(loss, parameters, retain_graph=retain), want)
     assert len(tapes) > 2, "the backward graph has stages"
+
+
+def test_an_output_that_overlaps_itself_gets_its_whole_gradient():
+    def windows(x):
+        return (x * 2).unfold(1, 3, 1)
+
+    x, slope = torch.ones(2, 5, requires_grad=True), torch.arange(18.0).view(2, 3, 3)
+    moved = x.detach().npu().requires_grad_()
+    (got,) = torch.autograd.grad(torch.compile(windows, backend=MindieSDBackend())(moved), moved, slope.npu())
+    assert torch.equal(got.cpu(), torch.autograd.grad(windows(x), x, slope)[0])
+
+
+@pytest.mark.parametrize("rows", [3, 1200])
+def test_a_replay_with_no_fusion_gives_the_bits_of_an_eager_rms_norm(rows, monkeypatch):
+    monkeypatch.setattr(CompilationConfig, "aclgraph_only", True)
+    norm, x = torch.nn.RMSNorm(64, eps=0.5).npu(), torch.randn(rows, 64, device="npu")
+    with torch.no_grad():
+        assert torch.equal(torch.compile(norm, backend=MindieSDBackend())(x), norm(x))

@@ -22,6 +22,7 @@ CHANNELS_LAST = X.contiguous(memory_format=torch.channels_last)
         (aten.add.Tensor, (X, CHANNELS_LAST)),
         (aten.mul.Tensor, (CHANNELS_LAST, X)),
         (aten.div.Tensor, (X.transpose(0, 2), ROW)),
+        (aten.gelu.default, (torch.ones(17, 1, 24, 1).permute(1, 2, 3, 0),)),
         (aten.pow.Tensor_Scalar, (X[1], 2)),
         (aten.addmm.default, (ROW, MATRIX[:3], MATRIX.T)),
         (aten._softmax.default, (CHANNELS_LAST, 1, False)),

@@ -18,7 +18,7 @@ from foothill.graph.results import Layout
 from foothill.graph.shapes import Untraceable
 from foothill.graph.trace import Symbol, Trace, find, layout_of, record, replace
 from foothill.kernel.target import for_device
-from foothill.runtime.internals import schema_of, set_deterministic_algorithms, set_grad_enabled
+from foothill.runtime.internals import below_autograd, schema_of, set_deterministic_algorithms, set_grad_enabled
 from foothill.runtime.replay import Replay
 from foothill.runtime.schemas import touches_every_element
 from foothill.runtime.tape import TapeBuilder, Touch, View, may_overlap
@@ -46,13 +46,18 @@ def trace_graph(module: fx.GraphModule, args: Sequence[Any], device: torch.devic
             grad_modes.append(torch.is_grad_enabled())
         return result
 
-    inlined = inlined_compositions() if options.fuse else {}
+    inlined = inlined_compositions() if options.fuse else {torch.ops.aten.rms_norm.default: _kept_whole}
     if options.unfused:
         inlined = {op: function for op, function in inlined.items() if schema_of(op).name not in options.unfused}
     trace = record(run, [(tensor.device, layout_of(tensor)) for tensor in tensors], device, inlined, checked)
     trace.checked = checked
     trace.leaves_grad_mode = grad_modes[1] if grad_modes[1] != grad_modes[0] else None
     return trace
+
+
+def _kept_whole(*args: Any, **kwargs: Any) -> Any:
+    """For a composite operator that an eager call runs as one kernel, and so with other bits than its pieces."""
+    return NotImplemented
 
 
 def _interpret(module: fx.GraphModule, args: Sequence[Any], checked: Checked) -> Any:
@@ -85,6 +90,9 @@ def _interpret(module: fx.GraphModule, args: Sequence[Any], checked: Checked) ->
 def _evaluate(module: fx.GraphModule, node: fx.Node, args: Sequence[Any], kwargs: Any) -> Any:
     if node.target is set_deterministic_algorithms:
         raise Untraceable("a replay would not change the setting")
+    if node.target in (torch.rms_norm, torch.nn.functional.rms_norm):
+        with below_autograd():  # which would show the trace only its pieces
+            return node.target(*args, **kwargs)
     if callable(node.target):
         return node.target(*args, **kwargs)
     if node.op == "call_method":

@@ -74,6 +74,11 @@ def _pointwise(x: Layout, *others: Any, **named: Any) -> Layouts:
             return None
     if _is_contiguous(x):
         return [_contiguous(x.dtype, x.shape)]
+    tensors = [x, *(other for other in others if isinstance(other, Layout))]
+    if len(x.shape) == 4 and all(
+        t.shape == x.shape and same(x.shape, t.strides, channels_last(x.shape)) for t in tensors
+    ):
+        return [Layout(x.dtype, x.shape, channels_last(x.shape), 0)]  # also the strides of axes of size 1
     return [x._replace(offset=0)] if is_dense(x.shape, x.strides) else None
 
 

@@ -178,9 +178,15 @@ def forget_compiled_code() -> None:
 
 
 def aot_autograd(**settings: Any) -> Callable[..., Any]:
+    """torch would lay an output's gradient out as the output is, which loses values where that overlaps itself."""
     from torch._dynamo.backends import common
+    from torch._functorch import config
 
-    return common.aot_autograd(**settings)
+    def compile_graph(*args: Any) -> Any:
+        with config.patch(guess_tangent_strides_as_outputs=False):
+            return common.aot_autograd(**settings)(*args)
+
+    return compile_graph
 
 
 def donate_no_buffers() -> None:
