@@ -17,7 +17,7 @@ def first_table(text: str) -> list[list[str]]:
 
 def main() -> None:
     header, *rows = first_table((DOCS / "performance.md").read_text())
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "foothill", "font.size": 10})
+    plt.rcParams.update({"svg.hashsalt": "foothill", "font.size": 10})
     figure, axes = plt.subplots(figsize=(8, 0.55 * len(rows) + 1), layout="constrained")
     for column, colour in enumerate(COLOURS, start=1):
         cells = {place: row[column] for place, row in enumerate(rows) if "×" in row[column]}

@@ -1,4 +1,4 @@
-"""Common work on sizes that no kernel was tuned to, through each interface, beside eager torch on the CPU."""
+"""Common work on small, large and awkward operands, through each interface, beside eager torch on the CPU."""
 
 import inspect
 import itertools

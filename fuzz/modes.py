@@ -12,7 +12,7 @@ import torch_npu
 from mindiesd.compilation import CompilationConfig, MindieSDBackend
 from torch import fx
 
-from foothill.graph.capture import make_runner, trace_graph
+from foothill.graph.capture import call_whole, make_runner, trace_graph
 from foothill.graph.options import Options
 from foothill.kernel.partition import keep, plan, tile
 from foothill.runtime import replay
@@ -65,10 +65,22 @@ def _guarded(program: Program, tape: Tape, at_end: bool) -> tuple[Program, Resul
     return _called(program, guarded_replay(tape, at_end), [guarded_copy(x, at_end) for x in program.tensors()])
 
 
+class _AsNodes(torch.overrides.TorchFunctionMode):
+    """Makes each call as the backend does for a node of Dynamo's graph."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return call_whole(function, args, kwargs or {})
+
+
 def _taped(function: Function, inputs: list[torch.Tensor], options: Options) -> Function:
     """What the backend makes of a function, without the time that Dynamo takes to find its graph."""
+
+    def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _AsNodes():
+            return function(*tensors)
+
     graph, device = fx.Graph(), inputs[0].device
-    graph.output(graph.call_function(function, tuple(graph.placeholder(f"x{n}") for n in range(len(inputs)))))
+    graph.output(graph.call_function(traced, tuple(graph.placeholder(f"x{n}") for n in range(len(inputs)))))
     trace = trace_graph(mock.NonCallableMock(["graph"], graph=graph), inputs, device, options)
     return make_runner(trace, inputs, device, options, function)
 

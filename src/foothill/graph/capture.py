@@ -87,14 +87,17 @@ def _interpret(module: fx.GraphModule, args: Sequence[Any], checked: Checked) ->
                 leaving.push(context)
 
 
+def call_whole(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    """Calls a function of the graph. Autograd would show the trace only the pieces of an RMSNorm."""
+    with below_autograd() if function in (torch.rms_norm, torch.nn.functional.rms_norm) else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
 def _evaluate(module: fx.GraphModule, node: fx.Node, args: Sequence[Any], kwargs: Any) -> Any:
     if node.target is set_deterministic_algorithms:
         raise Untraceable("a replay would not change the setting")
-    if node.target in (torch.rms_norm, torch.nn.functional.rms_norm):
-        with below_autograd():  # which would show the trace only its pieces
-            return node.target(*args, **kwargs)
     if callable(node.target):
-        return node.target(*args, **kwargs)
+        return call_whole(node.target, args, kwargs)
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     attribute = functools.reduce(getattr, node.target.split("."), module)
