@@ -4,6 +4,7 @@ Runs the given tests with every kernel in Triton's interpreter, then compiles ea
 The backing is the CPU, or with `--mock-gpu` the CUDA device of tests/gpu/mock_gpu.py.
 """
 
+import functools
 import multiprocessing
 import os
 import sys
@@ -49,6 +50,22 @@ def compile_ahead(job):
     return None
 
 
+def sum_dots_in_order():
+    """The interpreter's BLAS gives a row other bits at another place in its block. A GPU does not."""
+    import numpy
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    stock = InterpreterBuilder.create_dot
+
+    def create_dot(builder, left, right, total, *settings):
+        if left.data.dtype != numpy.float32:
+            return stock(builder, left, right, total, *settings)
+        terms = left.data.T[:, :, None] * right.data[:, None, :]
+        return TensorHandle(functools.reduce(numpy.add, terms, total.data), total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = create_dot
+
+
 def main():
     os.environ.update(FOOTHILL_TARGET="triton", TRITON_INTERPRET="1")
     if sys.argv[1:2] == ["--mock-gpu"]:
@@ -59,6 +76,7 @@ def main():
     from foothill.kernel.triton import compiler
     from foothill.kernel.triton.compiler import GENERATED
 
+    sum_dots_in_order()
     first_integers, start = {}, compiler._start
 
     def noting(generated, programs, arguments):
