@@ -18,6 +18,7 @@ from foothill.graph.trace import CPU, find, is_plain
 from foothill.runtime.garbage import collector_paused
 from foothill.runtime.internals import (
     aot_autograd,
+    boxed,
     donate_no_buffers,
     forget_compiled_code,
     is_view,
@@ -60,7 +61,7 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
         _allow_any_strides(graph, options)
         starts = stage_starts(graph.graph) if in_stages else ()
         run = _compile(graph, device, dataclasses.replace(options, trains=trains), autocast=False, starts=starts)
-        return _boxed(run) if starts else make_boxed_func(run)
+        return boxed(run) if starts else make_boxed_func(run)
 
     def compile_forward(graph: fx.GraphModule, inputs: Any) -> Runner:
         donate_no_buffers()  # or `retain_graph` is refused, unless it comes with the call that compiles the backward
@@ -74,13 +75,6 @@ def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Optio
         keep_inference_input_mutations=True,
     )
     return compiler(module, inputs)
-
-
-def _boxed(takes_list: Runner) -> Runner:
-    """AOTAutograd gives a function with this mark a list of the arguments, and keeps no other reference to them."""
-    marked: Any = functools.partial(takes_list)
-    marked._boxed_call = True
-    return marked
 
 
 def _allow_any_strides(module: fx.GraphModule, options: Options) -> None:

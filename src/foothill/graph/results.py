@@ -52,6 +52,10 @@ def _is_contiguous(x: Layout) -> bool:
     return same(x.shape, x.strides, dense(x.shape))
 
 
+def _is_channels_last(x: Layout) -> bool:
+    return len(x.shape) in (4, 5) and same(x.shape, x.strides, channels_last(x.shape))
+
+
 def _is_like(tensor: Layout | None, dtype: torch.dtype, shape: Sequence[int]) -> bool:
     return tensor is None or (tensor.dtype == dtype and tensor.shape == tuple(shape))
 
@@ -75,9 +79,7 @@ def _pointwise(x: Layout, *others: Any, **named: Any) -> Layouts:
     if _is_contiguous(x):
         return [_contiguous(x.dtype, x.shape)]
     tensors = [x, *(other for other in others if isinstance(other, Layout))]
-    if len(x.shape) == 4 and all(
-        t.shape == x.shape and same(x.shape, t.strides, channels_last(x.shape)) for t in tensors
-    ):
+    if len(x.shape) == 4 and all(t.shape == x.shape and _is_channels_last(t) for t in tensors):
         return [Layout(x.dtype, x.shape, channels_last(x.shape), 0)]  # also the strides of axes of size 1
     return [x._replace(offset=0)] if is_dense(x.shape, x.strides) else None
 
@@ -123,7 +125,7 @@ def _group_norm(
 ) -> Layouts:
     if x.shape[:2] != (batch, channels) or math.prod(x.shape[2:]) != pixels or groups < 1 or channels % groups:
         return None
-    if not (_is_contiguous(x) or (len(x.shape) in (4, 5) and same(x.shape, x.strides, channels_last(x.shape)))):
+    if not (_is_contiguous(x) or _is_channels_last(x)):
         return None
     if not (_is_like(weight, x.dtype, [channels]) and _is_like(bias, x.dtype, [channels])):
         return None
@@ -157,7 +159,7 @@ def _norm(x: Layout, order: float = 2, *args: Any, **kwargs: Any) -> Layouts:
 
 def _is_plainly_contiguous(x: Layout) -> bool:
     """An image with one channel or one pixel is channels-last too, and torch's kernels differ on which they take."""
-    return _is_contiguous(x) and not (len(x.shape) in (4, 5) and same(x.shape, x.strides, channels_last(x.shape)))
+    return _is_contiguous(x) and not _is_channels_last(x)
 
 
 def _are_axes(x: Layout, axes: Sequence[int]) -> bool:

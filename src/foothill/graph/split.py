@@ -16,10 +16,12 @@ from torch import fx
 
 from foothill.graph.trace import find
 from foothill.runtime.internals import (
+    OpOverload,
     enter_autocast,
     enter_inference_mode,
     exit_autocast,
     exit_inference_mode,
+    packet_name,
     set_deterministic_algorithms,
     set_grad_enabled,
 )
@@ -71,7 +73,7 @@ def stage_starts(graph: fx.Graph) -> set[fx.Node]:
     wanted = max(released.total() // MOST_STAGES, SMALLEST_STAGE)
     starts, pending = set(), 0
     for node in graph.nodes:
-        if pending >= wanted and getattr(node.target, "_opname", None) in _STARTS_STAGE:
+        if pending >= wanted and isinstance(node.target, OpOverload) and packet_name(node.target) in _STARTS_STAGE:
             starts.add(node)
             pending = 0
         pending += released[node]

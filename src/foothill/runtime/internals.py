@@ -3,6 +3,7 @@
 Operators whose names start with an underscore are not here, nor are the methods that a subclass overrides.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -187,6 +188,18 @@ def aot_autograd(**settings: Any) -> Callable[..., Any]:
             return common.aot_autograd(**settings)(*args)
 
     return compile_graph
+
+
+def boxed(takes_list: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd gives a function with this mark a list of the arguments, and keeps no other reference to them."""
+    marked: Any = functools.partial(takes_list)
+    marked._boxed_call = True
+    return marked
+
+
+def is_marked_static(tensor: Tensor) -> bool:
+    """As Dynamo marks a module's buffers."""
+    return hasattr(tensor, "_dynamo_static_input_type")
 
 
 def donate_no_buffers() -> None:

@@ -19,7 +19,7 @@ from foothill.runtime import cuda_graphs, interception
 from foothill.runtime.backing import backing_of
 from foothill.runtime.capturable import is_capturable
 from foothill.runtime.glue import native
-from foothill.runtime.internals import never_compiled
+from foothill.runtime.internals import is_marked_static, never_compiled
 from foothill.runtime.program import load_program, stays_on_host, written_views
 from foothill.runtime.registration import lasting_library
 from foothill.runtime.schemas import leaves
@@ -178,8 +178,7 @@ def is_worth_issuing(tape: Tape) -> bool:
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
-    """Dynamo marks a module's buffers."""
-    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+    return isinstance(tensor, torch.nn.Parameter) or is_marked_static(tensor)
 
 
 def _nbytes(view: View) -> int:

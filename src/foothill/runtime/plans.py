@@ -131,14 +131,13 @@ def as_returns(op: OpOverload, result: Any) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def outside_the_call() -> Iterator[None]:
     """Planning may trace torch code, which must not meet the modes, autocast or dispatch state of the user's call."""
-    key, keys = DispatchKey, DispatchKeySet
-    included = keys(key.BackendSelect).add(key.ADInplaceOrView)
+    included = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
     with (
         without_dispatch_modes(),
         without_torch_function(),
         torch.inference_mode(False),
         torch.no_grad(),
-        forcing_dispatch_keys(included, keys(key.Undefined)),
+        forcing_dispatch_keys(included, DispatchKeySet(DispatchKey.Undefined)),
         without_autocast(),
     ):
         yield

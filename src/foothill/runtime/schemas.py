@@ -91,8 +91,10 @@ def written_arguments(op: OpOverload, values: Sequence[Any]) -> list[Any]:
 
 def draws(op: OpOverload, values: Sequence[Any]) -> bool:
     """Whether a call takes random numbers, given its arguments `in_order`. Attention does only for its dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
     named = {argument.name: value for argument, value in zip(schema_of(op).arguments, values, strict=True)}
-    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
+    return named.get("dropout_p") != 0
 
 
 def leaves(value: Any) -> Iterator[Any]:
